@@ -1,0 +1,89 @@
+"""Clipping gradients by their total norm."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precision_kit._checks import check_number
+from precision_kit._tensors import multiply_, outside_autocast
+from precision_kit.clipping.layout import check_expert_options, plan_layout
+from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
+from precision_kit.clipping.total import measure_gradients, norm_dtype
+
+
+def check_max_norm(name: str, value: object) -> float | None:
+    """The limit as a float, or None where it asks for no clipping."""
+    if value is None:
+        return None
+    limit = check_number(name, value, lambda x: x >= 0, "a positive number, or 0 or None not to clip")
+    return limit if 0 < limit < math.inf else None
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """torch's factor, except that it is 1 for a non-finite norm."""
+    return torch.where(norm.isfinite(), max_norm / (norm + 1e-6), 1.0).clamp(max=1.0)
+
+
+@torch.no_grad()
+@outside_autocast()
+def clip_grad_norm_(
+    params: Parameters,
+    max_norm: float | None,
+    aggregate_norm_fn: Callable[[Tensor], Tensor] | None = None,
+    *,
+    norm_type: float | str = 2.0,
+    experts: str = "include",
+    expert_group: "dist.ProcessGroup | None" = None,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale the gradients in place so that the whole model's norm is at most `max_norm`.
+
+    With sharded parameters or experts, every rank must call this. A non-finite norm leaves the
+    gradients as they are. Under loss scaling, use `AmpOptimizer.clip_grad_norm_` instead.
+
+    Args:
+        params: A module, a parameter, or an iterable of parameters. Each counts once.
+        max_norm: The limit. 0 or None only measures.
+        aggregate_norm_fn: Maps the total before it is used, for example over pipeline stages.
+        norm_type: The order of the norm: a positive number or infinity.
+        experts: "exclude" leaves experts out of the norm, as fairseq does, but still scales them.
+        expert_group: The group of experts whose marker names none.
+        error_if_nonfinite: Raise RuntimeError for a non-finite norm. This waits for the device.
+
+    Returns:
+        The norm before clipping: a 0-d fp32 tensor, or fp64 if any parameter is that wide.
+    """
+    limit = check_max_norm("max_norm", max_norm)
+    order = math.inf if norm_type == "inf" else norm_type
+    order = check_number("norm_type", order, lambda x: x > 0, "a positive number or 'inf'")
+    check_expert_options(experts, expert_group)
+    if aggregate_norm_fn is not None and not callable(aggregate_norm_fn):
+        raise TypeError(
+            f"aggregate_norm_fn must be a function or None, got {aggregate_norm_fn!r}: "
+            "pass the order of the norm as norm_type=."
+        )
+    params = unique_parameters(params, "params")
+    if any(p.grad is None and p.requires_grad and weight_of(p).grad is not None for p in params):
+        raise RuntimeError(
+            "These are fp32 master weights, and their gradients are still on the model. "
+            "Call optimizer.clip_grad_norm_(max_norm), or optimizer.unscale_() first."
+        )
+    device = params[0].device if params else torch.device("cpu")
+    total, _ = measure_gradients(params, plan_layout(params, experts, expert_group), order, device)
+    norm = total.to(norm_dtype(params))
+    if aggregate_norm_fn is not None:
+        aggregate = aggregate_norm_fn(norm)
+        if not isinstance(aggregate, Tensor | float | int):
+            raise TypeError(f"aggregate_norm_fn returned {aggregate!r}: it must return the new norm.")
+        norm = torch.as_tensor(aggregate, dtype=norm.dtype, device=device).reshape(())
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The gradient norm is {norm.item()}, which is non-finite, so nothing was clipped. "
+            "Skip this step, or find the cause with trace_nonfinite(model)."
+        )
+    if limit is not None:
+        multiply_([param.grad for param in params if param.grad is not None], clip_factor(norm, limit))
+    return norm

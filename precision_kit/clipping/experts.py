@@ -1,0 +1,150 @@
+"""Which parameters are experts, and across which ranks their values differ."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from precision_kit._tensors import is_dtensor
+from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
+
+_MARK = "_precision_kit_expert"
+
+
+@dataclass(frozen=True)
+class ExpertMark:
+    """`unknown` says why the group is not known. If it is empty, a `group` of None is the default group."""
+
+    group: "dist.ProcessGroup | None" = None
+    replica_group: "dist.ProcessGroup | None" = None
+    unknown: str = ""
+    on_mesh: bool = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertMark":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        had_groups = self.group is not None or self.replica_group is not None
+        lost = "its mark was pickled, and a process group cannot be" if had_groups else ""
+        return ExpertMark, (None, None, self.unknown or lost)
+
+    def resolve(self, expert_group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
+        """The ranks that hold different values. None for a DTensor whose mesh already says so."""
+        if self.on_mesh:
+            return None
+        for group in (self.group, expert_group):
+            if group is not None:
+                return group
+        if self.unknown:
+            raise ValueError(
+                f"A parameter is an expert, but its process group is not known: {self.unknown}. "
+                "Pass expert_group=, or call mark_experts(module, group)."
+            )
+        return dist.group.WORLD
+
+
+class _MarkedModule:
+    """Lives on a marked module, so that the mark outlasts its Parameter objects.
+
+    `deepcopy`, `to_empty`, `load_state_dict(assign=True)` and FSDP2 all make new Parameters without
+    their attributes. Every look-up therefore first marks the present parameters of each live module.
+    """
+
+    def __init__(self, module: nn.Module, mark: ExpertMark) -> None:
+        self.module, self.mark = weakref.ref(module), mark
+        _marked_modules[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _MarkedModule, (self.module(), self.mark)
+
+
+_marked_modules: "weakref.WeakValueDictionary[int, _MarkedModule]" = weakref.WeakValueDictionary()
+
+
+def _restore_marks() -> None:
+    for marked in list(_marked_modules.values()):
+        if (module := marked.module()) is not None:
+            for param in module.parameters(recurse=False):
+                param.__dict__.setdefault(_MARK, marked.mark)
+
+
+def _foreign_marker(attributes: dict[str, Any]) -> str | None:
+    if attributes.get("_tutel_expert") or attributes.get("skip_allreduce"):
+        return "Tutel's marker"
+    if attributes.get("dp_comm") == "none":
+        return "FastMoE's dp_comm='none'"
+    if not attributes.get("allreduce", True):
+        return "DeepSpeed's or Megatron's allreduce=False"
+    return None
+
+
+def _mark_of(param: Tensor) -> ExpertMark | None:
+    attributes = param.__dict__
+    if _MARK in attributes:
+        return attributes[_MARK]
+    if is_dtensor(param) and "ep" in (param.device_mesh.mesh_dim_names or ()):  # type: ignore[attr-defined]
+        return ExpertMark(on_mesh=True)
+    if attributes.get("expert") or attributes.get("base_expert"):  # fairseq
+        return ExpertMark()
+    marker = _foreign_marker(attributes)
+    return None if marker is None else ExpertMark(unknown=f"{marker} does not hold it")
+
+
+def expert_marks(params: Sequence[Tensor]) -> list[ExpertMark | None]:
+    """Each parameter's mark, or None where it is not an expert. A master has its weight's."""
+    _restore_marks()
+    return [_mark_of(weight_of(param)) for param in params]
+
+
+def module_mark(module: nn.Module) -> ExpertMark | None:
+    """The mark of a module that was marked whole, so that its own buffers belong to an expert too."""
+    marked = module.__dict__.get(_MARK)
+    return None if marked is None else marked.mark
+
+
+def check_group(name: str, group: object) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f"{name} must be None or a ProcessGroup that this rank belongs to, got {group!r}: "
+            "pass this rank's group from torch.distributed.new_group or DeviceMesh.get_group."
+        )
+
+
+def mark_experts(
+    module_or_params: Parameters,
+    group: "dist.ProcessGroup | None" = None,
+    *,
+    replica_group: "dist.ProcessGroup | None" = None,
+) -> None:
+    """Record that these parameters hold different values on each rank of `group`.
+
+    Args:
+        module_or_params: A module, a parameter, or an iterable of parameters. Prefer the module: its
+            mark survives `deepcopy`, `to_empty` and `load_state_dict(assign=True)`.
+        group: The expert-parallel group. None is the default group.
+        replica_group: The ranks that hold copies of this rank's experts, if there are any.
+    """
+    check_group("group", group)
+    check_group("replica_group", replica_group)
+    params = unique_parameters(module_or_params, "module_or_params")
+    if not params:
+        raise ValueError(
+            f"mark_experts found no parameters in the {type(module_or_params).__name__} it was given: "
+            "pass the module that holds the experts."
+        )
+    mark = ExpertMark(group, replica_group)
+    for param in params:
+        setattr(weight_of(param), _MARK, mark)
+    if isinstance(module_or_params, nn.Module):
+        for module in module_or_params.modules():
+            module.__dict__[_MARK] = _MarkedModule(module, mark)
+
+
+def is_expert(param: Tensor) -> bool:
+    """Whether `mark_experts`, fairseq, Tutel, FastMoE, DeepSpeed, Megatron or an "ep" mesh marks `param`."""
+    if not isinstance(param, Tensor):
+        raise TypeError(f"is_expert takes one parameter, got {type(param).__name__}: pass module.weight.")
+    return _mark_of(weight_of(param)) is not None or expert_marks([param])[0] is not None

@@ -1,0 +1,33 @@
+"""What callers may pass as parameters, and the link from an fp32 master to its weight."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+Parameters = nn.Module | Tensor | Iterable[Tensor]
+
+_WEIGHT = "_precision_kit_weight"
+
+
+def link_master(master: Tensor, weight: Tensor) -> None:
+    setattr(master, _WEIGHT, weight)
+
+
+def weight_of(param: Tensor) -> Tensor:
+    """The model's weight behind an fp32 master, or else the parameter itself."""
+    return param.__dict__.get(_WEIGHT, param)
+
+
+def unique_parameters(params: Parameters, argument: str) -> list[Tensor]:
+    if isinstance(params, nn.Module):
+        return list(params.parameters())
+    items = list(params) if isinstance(params, Iterable) and not isinstance(params, Tensor) else [params]
+    unique: dict[int, Tensor] = {}
+    for item in items:
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                f"{argument} must be a module, a tensor or an iterable of tensors, but got "
+                f"{type(item).__name__}: pass model.parameters()."
+            )
+        unique[id(item)] = item
+    return list(unique.values())
