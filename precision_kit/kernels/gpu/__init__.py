@@ -1,0 +1,1 @@
+"""The Triton backend. Importing its modules imports Triton, so that happens on first use."""

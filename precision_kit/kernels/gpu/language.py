@@ -1,0 +1,108 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""The steps that the Triton kernels share, and their few detours round faults of Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+from precision_kit.kernels import arithmetic
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_LOW_SIGNS = tl.constexpr(arithmetic.ROTATION_SIGNS & 0xFFFFFFFF)  # Both halves fit a signed int32.
+_HIGH_SIGNS = tl.constexpr(arithmetic.ROTATION_SIGNS >> 32)
+_MIN_SCALE = tl.constexpr(arithmetic.MIN_SCALE)
+
+
+def device_function(function):
+    """`triton.jit` for a function that kernels call. The interpreter is quicker with a plain one."""
+    return function if INTERPRETED else triton.jit(function)
+
+
+@device_function
+def _operand(x):
+    """`x` as `tl.dot` can take it. The interpreter cannot multiply bf16."""
+    if _INTERPRETED and x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x
+
+
+@device_function
+def widen(x):
+    return _operand(x).to(tl.float32)
+
+
+@device_function
+def narrow(x, dtype: tl.constexpr):
+    """Round fp32 to `dtype`, half to even. The interpreter's own cast to bf16 truncates."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@device_function
+def _from_bits(bits, dtype: tl.constexpr):
+    """The matrix for a tile of `dtype` to be multiplied by: fp16 for fp16, bf16 for the others."""
+    return _operand(bits.to(tl.int16).to(tl.float16 if dtype == tl.float16 else tl.bfloat16, bitcast=True))
+
+
+@device_function
+def rotation_for(rotate, dtype: tl.constexpr):
+    """`D @ H / 8`, or the identity if `rotate` is 0.
+
+    Multiplying by the identity is exact and hides behind the loads, so one kernel serves both recipes.
+    """
+    i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    if rotate != 0:
+        # H[i, j] is negative where i & j has odd parity. Bit i of `hadamard` says so, for i below 32.
+        hadamard = (j & 1) * -0x55555556 ^ (j >> 1 & 1) * -0x33333334 ^ (j >> 2 & 1) * -0x0F0F0F10
+        hadamard ^= (j >> 3 & 1) * -0x00FF0100 ^ (j >> 4 & 1) * -0x00010000
+        signs = tl.where(i < 32, hadamard ^ _LOW_SIGNS, hadamard ^ -(j >> 5) ^ _HIGH_SIGNS)
+        matrix = _from_bits(signs >> (i & 31) << 15 | (0x3000 if dtype == tl.float16 else 0x3E00), dtype)
+    else:
+        matrix = _from_bits(tl.where(i == j, 0x3C00 if dtype == tl.float16 else 0x3F80, 0), dtype)
+    return matrix
+
+
+@device_function
+def _leading_bits(x):
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@device_function
+def multiply(tile, matrix):
+    """`tile @ matrix` in fp32, on tensor cores, with no bit lost from values above 2^-110."""
+    if tile.dtype == tl.float32:  # 24 bits are three bf16 values of 8. The smallest goes first.
+        high = _leading_bits(tile)
+        rest = tile - high
+        middle = _leading_bits(rest)
+        product = tl.dot(_operand(narrow(rest - middle, tl.bfloat16)), matrix)
+        product = tl.dot(_operand(narrow(middle, tl.bfloat16)), matrix, product)
+        product = tl.dot(_operand(narrow(high, tl.bfloat16)), matrix, product)
+    else:
+        product = tl.dot(_operand(tile), matrix)
+    return product
+
+
+@device_function
+def absmax_bits(values):
+    """The bits of each row's largest magnitude. As integers they sort NaN above inf, so no max drops it."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1)
+
+
+@device_function
+def scale_and_inverse(absmax):
+    """From the result of `absmax_bits`: the scale to store, and the factor that makes codes."""
+    scale = tl.div_rn(absmax.to(tl.float32, bitcast=True), 127.0)
+    scale = tl.where(scale < _MIN_SCALE, _MIN_SCALE, scale)
+    return tl.where(absmax == 0, 0.0, scale), tl.div_rn(1.0, scale)
+
+
+@device_function
+def to_codes(values, inverse):
+    """Round half to even: adding 1.5 * 2^23 leaves the integer in the low bits."""
+    return (values * inverse[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

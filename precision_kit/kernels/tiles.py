@@ -1,0 +1,142 @@
+"""The tiles of the Triton kernels, per architecture. `precision-kit audit` compiles every one."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import torch
+
+from precision_kit._versions import installed_version
+from precision_kit.kernels.arithmetic import cdiv
+
+
+class RowTile(NamedTuple):
+    """A step of the one-read quantizer holds `blocks` blocks of 64 values, from at most `rows` rows."""
+
+    blocks: int
+    rows: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"{self.blocks}x64 w{self.warps}"
+
+
+class GemmTile(NamedTuple):
+    """An (m, n) piece of the output, summed `k` terms a step, in `dots` equal parts.
+
+    A "split" tile shares each sum among several programs, and a "tma" tile is persistent.
+    """
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    kind: Literal["plain", "split", "tma"] = "plain"
+    dots: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}"
+
+
+# The bytes of shared memory that one block may use.
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+_SMALL = (
+    GemmTile(16, 32, 256, 2, 5),
+    GemmTile(64, 64, 128, 4, 4),
+    GemmTile(16, 64, 256, 2, 4, "split"),
+    GemmTile(64, 128, 128, 4, 4, "split"),
+)
+
+
+def _two_dots(*tiles: GemmTile) -> tuple[GemmTile, ...]:
+    # On sm_8x, Triton 3.8 carries a lone dot's operands round the loop one byte to a register, which
+    # spills the large tiles and triples the loop's instructions. It leaves a loop with two dots alone.
+    return tuple(tile._replace(dots=2) for tile in tiles)
+
+
+# The first tile that suits a shape is its default.
+_GEMM_TILES = {
+    80: _two_dots(
+        GemmTile(128, 256, 128, 8, 4),
+        GemmTile(128, 128, 128, 4, 3),
+        GemmTile(128, 128, 128, 8, 3, "split"),
+        *_SMALL,
+    ),
+    86: _two_dots(
+        GemmTile(128, 256, 128, 8, 3),
+        GemmTile(128, 128, 64, 4, 4),
+        GemmTile(128, 128, 128, 8, 3, "split"),
+        *_SMALL,
+    ),
+    # Triton waits for each int8 wgmma before it starts the next. Long steps make that wait rarer, and
+    # tiles of 4 warps fit two to a multiprocessor, where one multiplies while the other waits or stores.
+    90: (
+        GemmTile(128, 256, 128, 8, 4),
+        GemmTile(128, 128, 128, 4, 3),
+        GemmTile(128, 256, 128, 8, 4, "tma"),
+        GemmTile(128, 128, 256, 8, 3, "tma"),
+        GemmTile(128, 128, 128, 4, 3, "tma"),
+        GemmTile(128, 128, 128, 8, 3, "split"),
+        *_SMALL,
+    ),
+    100: (
+        GemmTile(128, 128, 128, 8, 3),
+        GemmTile(128, 256, 128, 8, 4, "tma"),
+        GemmTile(128, 128, 256, 8, 3, "tma"),
+        GemmTile(128, 128, 128, 8, 3, "split"),
+        *_SMALL,
+    ),
+    120: (
+        GemmTile(128, 256, 128, 8, 3),
+        GemmTile(128, 128, 128, 8, 3),
+        GemmTile(128, 128, 128, 8, 3, "tma"),
+        GemmTile(128, 128, 128, 8, 3, "split"),
+        *_SMALL,
+    ),
+}
+
+
+def triton_version() -> tuple[int, ...]:
+    """The installed Triton's major and minor version, read without importing it. (0, 0) if there is none."""
+    return tuple(map(int, (installed_version("triton") or "0.0").split(".")[:2]))
+
+
+def gemm_tiles(arch: int) -> tuple[GemmTile, ...]:
+    """Every GEMM tile of `sm_<arch>`. One with no table of its own takes sm_86's, which asks least."""
+    tiles = _GEMM_TILES.get(arch, _GEMM_TILES[86])
+    if arch == 120 and triton_version() < (3, 7):  # There, a TMA load compiles to a call with a stack frame.
+        return tuple(tile for tile in tiles if tile.kind != "tma")
+    return tiles
+
+
+def gemm_candidates(arch: int, processors: int, m: int, n: int, k: int, long: bool) -> tuple[GemmTile, ...]:
+    """The tiles worth timing on a shape, the default first. A `long` sum could overflow an int32."""
+
+    def suits(tile: GemmTile) -> bool:
+        if (tile.m > 16 and m <= 16) or (tile.m > 64 and m <= 64) or (tile.m == 16 and m > 64):
+            return False
+        if long:
+            return tile.kind == "split"
+        if tile.kind == "split":
+            return k >= 2048 and cdiv(m, tile.m) * cdiv(n, tile.n) < processors
+        # Making descriptors takes the host longer than a small product takes the GPU.
+        return tile.kind == "plain" or m * n * k >= 2**35
+
+    return tuple(filter(suits, gemm_tiles(arch)))
+
+
+def row_tiles(arch: int, dtype: torch.dtype) -> tuple[RowTile, ...]:
+    """Every tile of the one-read quantizer, smallest first. Larger ones would spill."""
+    count = 2 + (dtype != torch.float32) + (arch == 90)
+    return (RowTile(64, 16, 4), RowTile(128, 4, 8), RowTile(256, 4, 16), RowTile(512, 1, 16))[:count]
+
+
+@functools.lru_cache(maxsize=1024)
+def row_tile(arch: int, dtype: torch.dtype, row_blocks: int) -> RowTile | None:
+    """The tile for rows of `row_blocks` blocks, or None if they do not fit on chip."""
+    fitting = [tile for tile in row_tiles(arch, dtype) if tile.blocks >= row_blocks]
+    for tile in fitting[:2]:
+        if 4 * min(tile.blocks // row_blocks, tile.rows) * row_blocks >= 3 * tile.blocks:  # Well filled.
+            return tile
+    return fitting[0] if fitting else None

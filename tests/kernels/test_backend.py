@@ -1,0 +1,130 @@
+import concurrent.futures
+import contextlib
+import sys
+import types
+
+import pytest
+import torch
+
+from precision_kit import kernels
+from precision_kit.kernels import backend, int8_backend, int8_backend_for
+from tests.helpers import run_python
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    monkeypatch.delenv("PRECISION_KIT_BACKEND", raising=False)
+    monkeypatch.setattr(backend, "_resolved", {})
+
+
+def test_blocks_nest_and_override_the_environment(monkeypatch):
+    assert int8_backend_for("cpu") == "reference"
+    monkeypatch.setenv("PRECISION_KIT_BACKEND", "cublas")
+    assert int8_backend_for("cpu") == "cublas"
+    with int8_backend("auto"):
+        with contextlib.suppress(KeyError), int8_backend("cublas"):
+            assert int8_backend_for("cpu") == "cublas"
+            raise KeyError
+        assert int8_backend_for("cpu") == "reference"
+    assert int8_backend_for("cpu") == "cublas"
+
+
+def test_a_thread_follows_its_own_block_or_else_the_latest():
+    own = int8_backend("reference")
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        with int8_backend("cublas"):
+            assert thread.submit(int8_backend_for, "cpu").result() == "cublas"
+            thread.submit(own.__enter__).result()
+            assert (int8_backend_for("cpu"), thread.submit(int8_backend_for, "cpu").result()) == (
+                "cublas",
+                "reference",
+            )
+        thread.submit(own.__exit__, None, None, None).result()  # Blocks need not end in order.
+    assert kernels.chosen_backend() is None
+
+
+def test_unknown_names(monkeypatch):
+    with pytest.raises(ValueError, match=r"'cuda'.*'triton'"), int8_backend("cuda"):
+        pass
+    monkeypatch.setenv("PRECISION_KIT_BACKEND", "Triton")
+    with pytest.raises(ValueError, match="PRECISION_KIT_BACKEND is 'Triton'"):
+        kernels.quantize(torch.ones(1, 1), True)
+
+
+def test_a_backend_that_cannot_run_raises():
+    pytest.importorskip("triton")
+    with int8_backend("triton"), pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        kernels.quantize(torch.ones(1, 1), True)
+    for name in ("triton", "cublas"):
+        with int8_backend(name), pytest.raises(RuntimeError, match="needs a CUDA GPU"):
+            int8_backend_for("mps")
+    assert int8_backend_for("mps") == "reference"
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A stand-in for a GPU on which Triton starts."""
+    pytest.importorskip("triton")
+    card = types.SimpleNamespace(capability=(9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
+    monkeypatch.setattr("precision_kit.kernels.gpu.dispatch.start_driver", lambda: None)
+    return card
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("capability", "hip", "name"),
+    [((12, 0), None, "triton"), ((8, 0), None, "triton"), ((7, 5), None, "cublas"),
+     ((6, 1), None, "reference"), ((9, 4), "6.4", "cublas")],
+)  # fmt: skip
+def test_what_auto_takes(card, monkeypatch, capability, hip, name):
+    card.capability = capability
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert int8_backend_for("cuda:0") == name
+    if name != "triton":
+        with int8_backend("triton"), pytest.raises(RuntimeError, match=r"capability 8\.0"):
+            int8_backend_for("cuda:0")
+
+
+def test_auto_says_once_why_a_good_card_gets_no_triton(card, monkeypatch):
+    def start_driver():
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("precision_kit.kernels.gpu.dispatch.start_driver", start_driver)
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as caught:
+        assert int8_backend_for("cuda:0") == int8_backend_for("cuda:0") == "cublas"
+    assert len(caught) == 1
+
+
+def test_without_triton(card, monkeypatch):
+    monkeypatch.delattr("precision_kit.kernels.gpu.dispatch")
+    monkeypatch.setitem(sys.modules, "precision_kit.kernels.gpu.dispatch", None)
+    with pytest.warns(RuntimeWarning, match="Triton cannot be imported"):
+        assert int8_backend_for("cuda:0") == "cublas"
+
+
+def test_a_cards_target(card, monkeypatch):
+    from precision_kit.kernels.gpu import dispatch
+
+    properties = types.SimpleNamespace(major=8, minor=9, multi_processor_count=58, name="L4")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {77: properties}.get)
+    assert dispatch.target_of(torch.device("cuda", 77)) == (89, 58, "L4")
+
+
+def test_the_reference_imports_no_triton():
+    run_python(
+        "-c",
+        "import sys, torch; from precision_kit import kernels; kernels.quantize(torch.ones(2, 2), True);"
+        "assert 'triton' not in sys.modules and not torch.cuda.is_initialized()",
+    )
+
+
+def test_compiling_is_told_from_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + int(kernels.is_exporting())
+
+    x = torch.zeros(1)
+    assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
