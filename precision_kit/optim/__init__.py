@@ -1,0 +1,8 @@
+"""Mixed-precision training round any torch optimizer."""
+
+from precision_kit.optim.amp_optimizer import AmpOptimizer
+from precision_kit.optim.overflow import NonFiniteGradientsError, OverflowReport
+from precision_kit.optim.scaler import LossScaler
+from precision_kit.optim.trace import trace_nonfinite
+
+__all__ = ["AmpOptimizer", "LossScaler", "NonFiniteGradientsError", "OverflowReport", "trace_nonfinite"]

@@ -1,0 +1,102 @@
+"""The record of skipped steps, kept on the device, and what it tells the user."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from precision_kit._tensors import is_capturing, send
+
+# The count is read on a fixed cadence, so that all ranks raise on the same step.
+_SKIP_LIMIT = 50
+_CHECK_EVERY = 32
+
+
+@dataclass(frozen=True)
+class OverflowReport:
+    """Why a step was skipped, as this rank saw it. False if no step has been.
+
+    Attributes:
+        parameters: The names of the parameters whose gradients were not finite.
+        loss_was_finite: False if a loss given to `backward` was already inf or NaN.
+        loss_scale: The scale of that step, or None if no step has been skipped.
+    """
+
+    parameters: list[str]
+    loss_was_finite: bool
+    loss_scale: float | None
+
+    def __bool__(self) -> bool:
+        return self.loss_scale is not None
+
+    def __str__(self) -> str:
+        if self.loss_scale is None:
+            return "No step has been skipped."
+        names = ", ".join(self.parameters[:8])
+        if len(self.parameters) > 8:
+            names += f" and {len(self.parameters) - 8} more"
+        where = f"Gradients were not finite in {names}." if names else "This rank's gradients were finite."
+        if not self.loss_was_finite:
+            why = (
+                "The loss itself was not finite, which no loss scale can mend: check the batch, and find "
+                "the first bad layer with trace_nonfinite(model)."
+            )
+        elif not names:
+            why = "The loss was finite; the overflow was on another rank, or in the total norm."
+        elif self.loss_scale > 1:
+            why = (
+                f"The loss was finite, so the loss scale of {self.loss_scale:g} was probably too high. "
+                "A dynamic scale lowers itself, and an occasional skip is normal."
+            )
+        else:
+            why = (
+                f"The loss was finite and its scale only {self.loss_scale:g}, so the backward pass itself "
+                "makes inf or NaN: find the layer with trace_nonfinite(model)."
+            )
+        return f"{where} {why}"
+
+
+class NonFiniteGradientsError(FloatingPointError):
+    """So many steps in a row were skipped that training has stopped. The weights are untouched."""
+
+
+class SkipRecord:
+    """Every update is in place and reads nothing, so it also works when a CUDA graph replays it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.in_a_row = torch.zeros((), dtype=torch.int64, device=device)
+        # For the last skipped step: its scale (0 before any), its loss, and each gradient's norm.
+        self._evidence = torch.zeros(2, dtype=torch.float64, device=device)
+        self._steps = 0
+        self.captured = False
+
+    def add(self, skipped: Tensor, norms: Tensor, losses: Sequence[Tensor], scale: Tensor | None) -> None:
+        device = norms.device
+        if self._evidence.device != device or len(self._evidence) != len(norms) + 2:
+            self.in_a_row = self.in_a_row.to(device)
+            self._evidence = torch.cat([self._evidence.to(device), torch.zeros_like(norms)])[: len(norms) + 2]
+        head = norms.new_zeros(2)
+        head[0].add_(1.0 if scale is None else scale)
+        if losses:
+            head[1].add_(torch.stack([send(loss, device) for loss in losses]).sum(dtype=torch.float64))
+        torch.where(skipped, torch.cat([head, norms]), self._evidence, out=self._evidence)
+        self.in_a_row.add_(1).mul_(skipped)
+        self._steps += 1
+        self.captured = self.captured or is_capturing(device)
+
+    @property
+    def check_is_due(self) -> bool:
+        return self._steps % _CHECK_EVERY == 0 and not is_capturing(self.in_a_row.device)
+
+    def report(self, names: Sequence[str]) -> OverflowReport:
+        evidence = self._evidence.cpu()
+        finite = evidence.isfinite().tolist()
+        overflowed = [name for name, fine in zip(names, finite[2:], strict=False) if not fine]
+        return OverflowReport(overflowed, finite[1], evidence[0].item() or None)
+
+    def raise_if_stuck(self, in_a_row: int, report: Callable[[], OverflowReport]) -> None:
+        if in_a_row >= _SKIP_LIMIT:
+            raise NonFiniteGradientsError(
+                f"The last {in_a_row} steps were all skipped, so training has stopped. {report()}"
+            )

@@ -1,0 +1,136 @@
+"""The dynamic loss scale."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_kit._checks import check_number
+
+_FP32 = torch.finfo(torch.float32)
+
+
+def check_scale(name: str, value: object) -> float:
+    return check_number(
+        name, value, lambda x: _FP32.tiny <= x <= _FP32.max, "a positive number in fp32's range"
+    )
+
+
+def _check_count(name: str, value: Any, least: int) -> int:
+    wanted = f"a whole number of at least {least}"
+    return int(check_number(name, value, lambda x: least <= x < 2**31 and x == int(x), wanted))
+
+
+class LossScaler:
+    """`torch.amp.GradScaler`'s rule, with a floor and a ceiling. Pass it as `AmpOptimizer(loss_scale=)`.
+
+    An overflow multiplies the scale by `backoff_factor`, and `growth_interval` clean steps in a row
+    multiply it by `growth_factor`. The scale lives on the training device, so no update waits for it.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        *,
+        growth_interval: int = 2000,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        min_scale: float = 2.0**-14,
+        max_scale: float = 2.0**24,
+    ) -> None:
+        self.growth_interval = _check_count("growth_interval", growth_interval, 1)
+        self.growth_factor = check_number("growth_factor", growth_factor, lambda x: 1 < x < 1e38, "above 1")
+        self.backoff_factor = check_number(
+            "backoff_factor", backoff_factor, lambda x: 0 < x < 1, "between 0 and 1"
+        )
+        self.min_scale = check_scale("min_scale", min_scale)
+        self.max_scale = check_scale("max_scale", max_scale)
+        if not self.min_scale <= check_scale("init_scale", init_scale) <= self.max_scale:
+            raise ValueError(
+                f"init_scale={init_scale!r} must lie between min_scale={min_scale!r} and "
+                f"max_scale={max_scale!r}: change it, or move that limit."
+            )
+        self._scale = torch.full((), float(init_scale), dtype=torch.float32, device="cpu")
+        self._clean_steps = torch.zeros((), dtype=torch.int32, device="cpu")
+
+    @property
+    def dynamic(self) -> bool:
+        """False if the floor and the ceiling hold the scale at one value."""
+        return self.min_scale < self.max_scale
+
+    def get_scale(self) -> float:
+        """The current scale. This waits for the device."""
+        return self._scale.item()
+
+    def scale_on(self, device: torch.device) -> Tensor:
+        """A copy of the current scale, as a 0-d fp32 tensor on `device`."""
+        self._move_to(device)
+        return self._scale.clone()
+
+    def update(self, overflowed: Tensor | bool) -> None:
+        """Count one step. `AmpOptimizer.step` calls this."""
+        if isinstance(overflowed, Tensor):
+            self._move_to(overflowed.device)
+            found_inf = overflowed.bool().float()
+        else:
+            found_inf = torch.full_like(self._scale, bool(overflowed))
+        torch._amp_update_scale_(
+            self._scale,
+            self._clean_steps,
+            found_inf,
+            self.growth_factor,
+            self.backoff_factor,
+            self.growth_interval,
+        )
+        self._scale.clamp_(self.min_scale, self.max_scale)
+
+    def _move_to(self, device: torch.device) -> None:
+        if self._scale.device != device:
+            self._scale, self._clean_steps = self._scale.to(device), self._clean_steps.to(device)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("growth_interval", "growth_factor", "backoff_factor", "min_scale", "max_scale")
+        return {name: getattr(self, name) for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers under `GradScaler`'s keys, so that it can load them too, and the two limits."""
+        return {"scale": self.get_scale(), "_growth_tracker": int(self._clean_steps), **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load our state or `GradScaler`'s. Settings that it lacks stay, and the limits hold its scale."""
+        if not isinstance(state, Mapping) or "scale" not in state:
+            raise ValueError(
+                f"A loss scaler's state is a dict with the key 'scale', got {state!r}: "
+                "pass what LossScaler.state_dict() or an enabled GradScaler's returned."
+            )
+        settings = {name: state.get(name, value) for name, value in self._settings().items()}
+        # A GradScaler that has collapsed stores 0.
+        scale = check_number("scale", state["scale"], lambda x: x >= 0, "a number that is not negative")
+        clean_steps = _check_count("_growth_tracker", state.get("_growth_tracker", 0), 0)
+        checked = LossScaler(settings["min_scale"], **settings)
+        vars(self).update(checked._settings())
+        # In place, because a CUDA graph may hold these tensors.
+        self._scale.fill_(min(max(scale, self.min_scale), self.max_scale))
+        self._clean_steps.fill_(min(clean_steps, self.growth_interval - 1))
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
+        return f"LossScaler({self.get_scale()}, {settings})"
+
+
+def make_scaler(loss_scale: object, dtype: torch.dtype) -> LossScaler | None:
+    """The scaler that `AmpOptimizer(loss_scale=)` asks for, or None for no scaling."""
+    if isinstance(loss_scale, LossScaler):
+        return loss_scale
+    if loss_scale == "auto":
+        return LossScaler() if dtype == torch.float16 else None
+    if not isinstance(loss_scale, numbers.Real):
+        error = ValueError if isinstance(loss_scale, str) else TypeError
+        raise error(
+            f"loss_scale must be 'auto', a number or a LossScaler, got {loss_scale!r}: "
+            "pass LossScaler() for a dynamic scale, or 1 for none."
+        )
+    scale = check_scale("loss_scale", loss_scale)
+    return None if scale == 1 else LossScaler(scale, min_scale=scale, max_scale=scale)
