@@ -1,0 +1,145 @@
+"""Converts a model to int8 training layers, to int8 inference layers, and back to float."""
+
+import collections
+import itertools
+import numbers
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from precision_kit._modules import check_module, names_by_module
+from precision_kit.int8.bypass import bypassed_layers
+from precision_kit.int8.config import Int8Config
+from precision_kit.int8.fast_paths import close_fast_paths, reopen_fast_paths
+from precision_kit.int8.kinds import kind_of, obstacle_to_float, to_float, to_int8
+from precision_kit.int8.layer import Int8Layer, checked_config
+from precision_kit.int8.report import ConversionReport, make_report
+from precision_kit.int8.selection import Selector, select
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def int8_layers(model: nn.Module) -> dict[str, Int8Layer]:
+    check_module(model)
+    return {name: module for name, module in model.named_modules() if isinstance(module, Int8Layer)}
+
+
+def convert_to_int8(
+    model: nn.Module,
+    *,
+    config: Int8Config | None = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    min_features: int = 0,
+) -> ConversionReport:
+    """Make a model's Linear, Conv1D and MultiheadAttention layers multiply in int8, in place.
+
+    The layers stay the same objects, with the same Parameters and state-dict keys. Output heads,
+    MoE routers, LoRA adapters and tied weights stay in float unless `include` names them.
+
+    Args:
+        model: A model, or a single layer.
+        config: The recipe of every converted layer.
+        include: Glob patterns over full names, or a function of `(module, name)`. Only these layers convert.
+        exclude: Likewise, the layers to leave in float. It wins over `include`.
+        min_features: Leave in float each layer with fewer inputs or outputs than this.
+
+    Returns:
+        What was converted, and why the rest was not.
+    """
+    check_module(model)
+    config = checked_config(config)
+    if isinstance(min_features, bool) or not isinstance(min_features, numbers.Integral):
+        raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
+    if min_features < 0:
+        raise ValueError(f"min_features is {min_features}: pass 0 or more.")
+    names = names_by_module(model)
+    reasons = select(names, include, exclude, min_features)
+    bypassed = bypassed_layers(names)
+    if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
+        warnings.warn(
+            f"include selects {len(forced)} layer(s), such as {forced[0]!r}, whose parent seems to use the "
+            "weight without calling the layer. Their products would stay in float: check with "
+            "int8_error_report, or exclude them.",
+            stacklevel=2,
+        )
+    for module, reason in reasons.items():
+        if reason is None and (kind := kind_of(module)):
+            to_int8(module, kind, config)
+    close_fast_paths(model, set(int8_layers(model).values()))
+    report = make_report(names, reasons)
+    if not report.converted:
+        counts = collections.Counter(report.skipped.values()).most_common(5)
+        why = "; ".join(f"{reason} ({count})" for reason, count in counts)
+        why = why or f"{type(model).__name__} has no Linear, Conv1D or MultiheadAttention layer"
+        warnings.warn(f"convert_to_int8 converted nothing: {why}.", stacklevel=2)
+    return report
+
+
+def convert_int8_model_to_inference_mode(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Replace the float weights of int8 layers by their codes, in place and one layer at a time.
+
+    Any other module with a `prepare_for_eval` method has it called. Each of these, and each module
+    whose weight is int8 already, gets the attribute `int8_original_dtype` that open_clip reads.
+    `model.eval()` is not called.
+
+    Args:
+        model: A model after `convert_to_int8` or `replace_linear`.
+        dtype: The value for `int8_original_dtype`. By default, each layer's own float dtype.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype is {dtype!r}: pass a floating-point torch.dtype, or None.")
+    for name, layer in int8_layers(model).items():
+        layer._check_freezable(f"The layer {name!r}")
+    modules: list[Any] = [m for m in model.modules() if _prepares(m) or _weight_dtype(m) == torch.int8]
+    if not modules:
+        warnings.warn(
+            "The model has no int8 layer, and is unchanged: call convert_to_int8 first.", stacklevel=2
+        )
+    for module in modules:
+        original = dtype or _float_dtype(module, modules, model)
+        prepared = "int8_original_dtype" in vars(module) and _weight_dtype(module) in (None, torch.int8)
+        if _prepares(module) and not prepared:
+            module.prepare_for_eval()
+        if dtype or not isinstance(module, Int8Layer):
+            module.int8_original_dtype = original
+    return model
+
+
+def _prepares(module: nn.Module) -> bool:
+    # Asked of the class, because wrappers such as `torch.compile`'s forward attributes to their child.
+    return callable(getattr(type(module), "prepare_for_eval", vars(module).get("prepare_for_eval")))
+
+
+def _weight_dtype(module: nn.Module) -> torch.dtype | None:
+    tensors = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+    return tensors["weight"].dtype if "weight" in tensors else None
+
+
+def _float_dtype(module: nn.Module, peers: list[nn.Module], model: nn.Module) -> torch.dtype:
+    """A quantized layer with no bias has forgotten its dtype: take that of its peers, or of the model."""
+    nearest = (p.dtype for owner in (module, *peers, model) for p in owner.parameters())
+    known = itertools.chain([_weight_dtype(module), vars(module).get("int8_original_dtype")], nearest)
+    return next((dtype for dtype in known if dtype and dtype.is_floating_point), torch.float16)
+
+
+def convert_to_float(model: Model) -> Model:
+    """Give every int8 layer its float class back, in place.
+
+    A training layer keeps its Parameters. An inference layer gets new ones, dequantized from its codes.
+    """
+    layers = int8_layers(model)
+    for name, layer in layers.items():
+        if reason := obstacle_to_float(layer):
+            raise ValueError(
+                f"The layer {name!r} cannot be converted to float, because {reason}. "
+                "Load its state dict into a float model instead."
+            )
+    if not layers:
+        warnings.warn("The model has no int8 layer of precision_kit's, and is unchanged.", stacklevel=2)
+    for layer in layers.values():
+        to_float(layer)
+    reopen_fast_paths(model, layers.values())
+    return model

@@ -1,0 +1,119 @@
+"""Measures each int8 layer's error on a real input, and finds the layers that never run."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from precision_kit.int8.convert import int8_layers
+from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.report import format_table
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerError:
+    """One layer's row of an `Int8ErrorReport`.
+
+    Attributes:
+        name: The layer's name in the model.
+        error: The norm of (int8 output - fp32 output) over that of the fp32 output. None if it never ran.
+        calls: How many int8 products it computed.
+        inference: Whether it is an inference layer. Its float weights are gone, so its error leaves
+            out their rounding.
+    """
+
+    name: str
+    error: float | None
+    calls: int
+    inference: bool
+
+    @property
+    def ran(self) -> bool:
+        return self.calls > 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Int8ErrorReport:
+    """The result of `int8_error_report`: its `layers`, worst first, and then those that never ran."""
+
+    layers: list[LayerError]
+
+    @property
+    def never_called(self) -> list[str]:
+        return [layer.name for layer in self.layers if not layer.ran]
+
+    def __iter__(self) -> Iterator[LayerError]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __repr__(self) -> str:
+        rows = [("Layer", "Calls", "Error")]
+        for layer in self.layers:
+            error = "never called" if layer.error is None else f"{layer.error:.2%}"
+            rows.append((layer.name or "(the model)", str(layer.calls), error))
+        lines = [format_table(rows, right=(1, 2))]
+        if self.never_called:
+            lines.append("A layer that was never called is unused on this input, or its parent bypasses it.")
+        if any(layer.inference for layer in self.layers):
+            lines.append("Inference layers have no float weights: their errors are from the inputs alone.")
+        return "\n".join(lines)
+
+
+class _Observer:
+    """Stands in for a layer's `_linear`, so it sees the int8 products however they were reached."""
+
+    def __init__(self, layer: Int8Layer) -> None:
+        self.layer, self.linear = layer, layer._linear
+        self.norms: list[Tensor] = []
+
+    def __call__(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None = None) -> Tensor:
+        out = self.linear(x, name, bias, rows)
+        if out.is_meta:
+            raise ValueError("The model is on the meta device, so it has no errors to measure: load it.")
+        weight = self.layer._matrix(name)[rows or slice(None)]
+        with torch.autocast(x.device.type, enabled=False):
+            exact = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+            norms = [torch.linalg.vector_norm(t, dtype=torch.float64) for t in (out - exact, exact)]
+            self.norms.append(torch.stack(norms))
+        return out
+
+    def error(self) -> float | None:
+        if not self.norms:
+            return None
+        difference, exact = torch.linalg.vector_norm(torch.stack(self.norms), dim=0)
+        return (difference / exact).item() if difference else 0.0
+
+
+def int8_error_report(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Int8ErrorReport:
+    """Call the model once, and compare each int8 layer with fp32 on the input that the layer received.
+
+    The call is made in eval mode and without gradients, so the model is left as it was.
+    """
+    observers = {name: _Observer(layer) for name, layer in int8_layers(model).items()}
+    if not observers:
+        raise ValueError("The model has no int8 layer to measure: call convert_to_int8(model) first.")
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        for observer in observers.values():
+            vars(observer.layer)["_linear"] = observer
+            stack.callback(vars(observer.layer).pop, "_linear")
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with torch.no_grad():
+            model(*example_args, **example_kwargs)
+    rows = [LayerError(n, o.error(), len(o.norms), bool(o.layer._frozen)) for n, o in observers.items()]
+    return Int8ErrorReport(sorted(rows, key=_badness, reverse=True))
+
+
+def _badness(layer: LayerError) -> float:
+    return -1.0 if layer.error is None else math.inf if math.isnan(layer.error) else layer.error

@@ -1,0 +1,50 @@
+"""Closes the fused paths of `nn.TransformerEncoder`, which read float weights and call no layer."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+_WAS_NESTED = "_int8_closed_nested_path"
+
+
+def _must_be_called(module: nn.Module, args: Any) -> None:
+    """A `TransformerEncoderLayer` calls its children if any of them has a hook. This is that hook."""
+
+
+def _hook_ids(layer: nn.Module) -> list[int]:
+    return [key for key, hook in layer._forward_pre_hooks.items() if hook is _must_be_called]
+
+
+def insist_on_calls(layer: nn.Module) -> None:
+    if not _hook_ids(layer):
+        layer.register_forward_pre_hook(_must_be_called)
+
+
+def close_fast_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
+    """Make sure that `layers` are called. Hooks cost time, so only those that may need one get one."""
+    if model in layers:  # Its parent is unknown.
+        insist_on_calls(model)
+    for parent in model.modules():
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            for layer in parent.modules():
+                if layer in layers:
+                    insist_on_calls(layer)
+        elif (
+            isinstance(parent, nn.TransformerEncoder)
+            and getattr(parent, "use_nested_tensor", False)
+            and any(layer in layers for layer in parent.modules())
+        ):
+            parent.use_nested_tensor = False
+            setattr(parent, _WAS_NESTED, True)
+
+
+def reopen_fast_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
+    """Undo `close_fast_paths`, for `layers` that are float again."""
+    for layer in layers:
+        for key in _hook_ids(layer):
+            del layer._forward_pre_hooks[key]
+    for parent in model.modules():
+        if _WAS_NESTED in vars(parent) and not any(map(_hook_ids, parent.modules())):
+            delattr(parent, _WAS_NESTED)
+            parent.use_nested_tensor = True  # type: ignore[assignment]

@@ -1,0 +1,285 @@
+"""Saves an int8 model to one file, and loads one into a freshly built model."""
+
+import collections
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_kit._modules import check_module, names_by_module
+from precision_kit.int8 import file_format
+from precision_kit.int8.config import Int8Config
+from precision_kit.int8.convert import Model, int8_layers
+from precision_kit.int8.fast_paths import close_fast_paths
+from precision_kit.int8.file_format import Contents, FilePath, Recipe, view_key
+from precision_kit.int8.kinds import kind_of, obstacle, to_int8
+from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.selection import plain_name
+from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer
+from precision_kit.kernels import FLOAT_DTYPES
+
+
+def _unwrapped(model: nn.Module, path: object) -> nn.Module:
+    check_module(model)
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path is a {type(path).__name__}: pass the name of a file.")
+    model = getattr(model, "_orig_mod", model)
+    return (
+        model.module if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else model
+    )
+
+
+def _modules(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
+    """Each module, with its names as a file has them."""
+    return ((module, [plain_name(n) for n in names]) for module, names in names_by_module(model).items())
+
+
+def _prefix(name: str) -> str:
+    return name + "." if name else ""
+
+
+def _tensors(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The state dict, and the buffers that it leaves out."""
+    state = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    for key, value in state.items():
+        if getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
+            raise ValueError(
+                f"{key} is a {type(value).__name__}, and an int8 file holds only whole, plain tensors. "
+                "Gather a sharded model first. For other objects, use torch.save(model.state_dict())."
+            )
+    buffers = {plain_name(name): buffer for name, buffer in model.named_buffers(remove_duplicate=False)}
+    return state, {name: buffer for name, buffer in buffers.items() if name not in state}
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def save_int8(model: nn.Module, path: FilePath) -> None:
+    """Write the model's inference form to a safetensors file, atomically.
+
+    Layers that still train are quantized for the file, and stay as they are.
+    """
+    model = _unwrapped(model, path)
+    layers = int8_layers(model)
+    if not layers:
+        raise ValueError("The model has no int8 layer of precision_kit's: call convert_to_int8(model) first.")
+    for name, layer in layers.items():
+        layer._check_freezable(f"The layer {name!r}")
+    contents = Contents(*_tensors(model), {})
+    for key, tensor in (contents.state | contents.buffers).items():
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise ValueError(f"{key} is sparse or on the meta device: only dense values can be saved.")
+    for module, names in _modules(model):
+        if isinstance(module, Int8Layer):
+            shapes = module._shapes(module)
+            recipe = Recipe(module.config, getattr(module, next(iter(shapes))).dtype, shapes)
+            contents.recipes |= dict.fromkeys(names, recipe)
+            for matrix, quantized in module._quantized().items():
+                for key in (_prefix(name) + matrix for name in names):
+                    contents.state.pop(key, None)
+                    contents.state |= quantized.entries(key)
+    file_format.write(path, contents)
+
+
+@dataclasses.dataclass
+class _LayerLoad:
+    kind: type[Int8Layer]
+    matrices: dict[str, Quantized]
+    config: Int8Config
+    dtype: torch.dtype | None  # Of the float weights, if the file tells.
+
+
+def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None = None) -> Model:
+    """Load an int8 file, turning the layers that it holds as int8 into inference layers.
+
+    Everything is checked first: if the file does not fit, the model is left as it was.
+
+    Args:
+        model: The architecture that was saved, converted or not. Its tensors keep their device and dtype,
+            except those on the meta device, which take the file's dtype.
+        path: A file from `save_int8`. Or a state dict, from safetensors or `torch.save`, with layers of
+            ours, `Linear8bitLt` layers or SwitchBack layers.
+        device: Where the tensors that are on the meta device go. By default, the CPU.
+    """
+    root, device = _unwrapped(model, path), torch.device("cpu" if device is None else device)
+    torch.empty(0, device=device)  # A device that is not there must fail before anything changes.
+    state, buffers = _tensors(root)
+    try:
+        contents = file_format.read(path)
+        layers = _take_layers(root, contents, state)
+        _fill_ties(state, contents.state)
+        _check_tensors(state, contents.state)
+        buffers = {name: buffer for name, buffer in buffers.items() if buffer.is_meta}
+        _check_tensors(buffers, {k: v for k, v in contents.buffers.items() if k in buffers}, _META_HINT)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from error
+
+    with torch.inference_mode(False), torch.no_grad():
+        for module, load in layers.items():
+            _load_layer(module, load, device)
+        values = contents.state | contents.buffers
+        _materialize(root, {id(t): values[key] for key, t in (state | buffers).items() if t.is_meta}, device)
+        _copy_in(root, contents.state)
+    close_fast_paths(root, layers.keys())
+    if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in layers]):
+        warnings.warn(
+            f"The file holds {_listed(extra)} in float, and this model runs them in int8, so its outputs "
+            "will differ from the saved model's: load into a model that has not been converted.",
+            stacklevel=2,
+        )
+    _warn_of_meta_attributes(root)
+    return model
+
+
+_META_HINT = "A plain state dict leaves out such buffers: build the model on a real device."
+
+
+def _take_layers(model: nn.Module, contents: Contents, state: dict[str, Any]) -> dict[nn.Module, _LayerLoad]:
+    """Find the layers stored as int8, and take their matrices out of the file's state and the model's."""
+    layers: dict[nn.Module, _LayerLoad] = {}
+    contents.state = {plain_name(key): value for key, value in contents.state.items()}
+    parameters = (value for key, value in contents.state.items() if isinstance(state.get(key), nn.Parameter))
+    dtypes = collections.Counter(getattr(value, "dtype", None) for value in parameters)
+    usual_dtype = next((dtype for dtype, _ in dtypes.most_common() if dtype in FLOAT_DTYPES), None)
+    for module, names in _modules(model):
+        if not (kind := kind_of(module)):
+            continue
+        reason = None if isinstance(module, Int8Layer) else obstacle(module, kind)
+        if reason:
+            if any(name in contents.recipes for name in names):
+                raise ValueError(f"it holds {names[0]!r} as int8, which cannot convert here: {reason}.")
+            continue
+        shapes, recipe = kind._shapes(module), contents.recipes.get(names[0])
+        if recipe and recipe.shapes != shapes:
+            raise ValueError(
+                f"the matrices of {names[0]!r} have the shapes {recipe.shapes} in the file and {shapes} in "
+                "the model. Build the model with the sizes that it was saved with."
+            )
+        first, *others = (pop_layer(contents.state, _prefix(name), shapes) for name in names)
+        if not all(_same(first, other) for other in others):
+            raise ValueError(f"{_listed(names)} are one layer in the model, and differ in the file.")
+        if first:
+            if isinstance(module, Int8Layer):
+                module._check_freezable(f"The layer {names[0]!r}")
+            if recipe:
+                layers[module] = _LayerLoad(kind, first, recipe.config, recipe.dtype)
+            else:
+                bias = contents.state.get(_prefix(names[0]) + "bias")
+                config = getattr(module, "config", Int8Config())
+                layers[module] = _LayerLoad(kind, first, config, getattr(bias, "dtype", usual_dtype))
+            for key in (_prefix(name) + matrix for name in names for matrix in shapes):
+                for suffix in ("", *SUFFIXES):
+                    state.pop(key + suffix, None)
+    if not layers and not contents.recipes and not any(map(_is_codes, contents.state.values())):
+        raise ValueError("it holds no int8 layer. Load float weights with model.load_state_dict.")
+    for module, names in _modules(model):
+        if isinstance(module, nn.MultiheadAttention) and module not in layers and module.out_proj in layers:
+            raise ValueError(f"it holds {_prefix(names[0])}out_proj as int8, in a float attention layer.")
+    return layers
+
+
+def _is_codes(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int8
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return view_key(a) == view_key(b) or torch.equal(a, b)
+
+
+def _same(a: dict[str, Quantized], b: dict[str, Quantized]) -> bool:
+    return a.keys() == b.keys() and all(
+        _equal(a[name].codes, b[name].codes) and _equal(a[name].scale, b[name].scale) for name in a
+    )
+
+
+def _fill_ties(wanted: dict[str, Tensor], stored: dict[str, Any]) -> None:
+    """transformers saves a tied weight under only one of its names."""
+    values = {id(tensor): stored[key] for key, tensor in wanted.items() if key in stored}
+    for key, tensor in wanted.items():
+        if id(tensor) in values:
+            stored.setdefault(key, values[id(tensor)])
+
+
+def _check_tensors(
+    wanted: dict[str, Tensor], stored: dict[str, Any], hint: str = "Build the model that was saved."
+) -> None:
+    problems = [
+        f"it {verb} {_listed(keys)}{remark}"
+        for verb, keys, remark in (
+            ("lacks", [key for key in wanted if key not in stored], ""),
+            ("holds", [key for key in stored if key not in wanted], ", for which the model has no place"),
+        )
+        if keys
+    ]
+    if problems:
+        raise ValueError(f"{'; '.join(problems)}. {hint}")
+    first_keys: dict[int, str] = {}
+    for key, tensor in wanted.items():
+        value = stored[key]
+        if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
+            raise ValueError(f"{key} is not a dense tensor with values.")
+        if value.shape != tensor.shape:
+            raise ValueError(f"{key} has shape {tuple(value.shape)}, not {tuple(tensor.shape)}. {hint}")
+        if value.is_floating_point() != tensor.is_floating_point():
+            raise ValueError(f"{key} is {value.dtype} in the file and {tensor.dtype} in the model. {hint}")
+        if not _equal(value, stored[first := first_keys.setdefault(id(tensor), key)]):
+            raise ValueError(f"{first} and {key} are tied in the model, and differ in the file. {hint}")
+
+
+def _load_layer(module: Any, load: _LayerLoad, device: torch.device) -> None:
+    weight = getattr(module, next(iter(load.matrices)))
+    on_meta, device = weight.is_meta, device if weight.is_meta else weight.device
+    to_int8(module, load.kind, load.config)
+    module._adopt({name: matrix.copy_to(device) for name, matrix in load.matrices.items()})
+    if on_meta and load.dtype:
+        module.int8_original_dtype = load.dtype
+
+
+def _materialize(model: nn.Module, values: dict[int, Tensor], device: torch.device) -> None:
+    """Replace each meta tensor, given by its id, with one copy of its value, so that ties hold."""
+    made: dict[int, Tensor] = {}
+    for module in model.modules():
+        for name, old in (
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        ):
+            if id(old) not in values:
+                continue
+            if id(old) not in made:
+                new = values[id(old)].detach().to(device, copy=True)
+                made[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                vars(made[id(old)]).update(vars(old))
+            setattr(module, name, made[id(old)])
+
+
+def _copy_in(model: nn.Module, values: dict[str, Tensor]) -> None:
+    state = model.state_dict()  # It carries the modules' versions, without which some refuse to load.
+    built_in_inference_mode = any(tensor.is_inference() for tensor in state.values())
+    for key in list(state):
+        if plain_name(key) in values:
+            state[key] = values[plain_name(key)]
+        else:
+            del state[key]
+    with torch.inference_mode(built_in_inference_mode):
+        model.load_state_dict(state, strict=False)
+
+
+def _warn_of_meta_attributes(model: nn.Module) -> None:
+    left = [
+        _prefix(names[0]) + name
+        for module, names in _modules(model)
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta
+    ]
+    if left:
+        warnings.warn(
+            f"Still on the meta device: {_listed(left)}. No file holds a tensor that is neither a parameter "
+            "nor a buffer: set these yourself, or build the model on a real device.",
+            stacklevel=3,
+        )

@@ -1,0 +1,156 @@
+"""Swaps named Linear layers for any other class, under open_clip's calling convention."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit.int8.bypass import BYPASSED, bypassed_layers
+from precision_kit.int8.convert import Model
+from precision_kit.int8.fast_paths import close_fast_paths
+from precision_kit.int8.kinds import kind_of, own_behaviour
+from precision_kit.int8.layer import Int8Layer, is_plain
+from precision_kit.int8.linear import Int8Linear
+from precision_kit.int8.selection import Names, as_names
+
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+
+
+def replace_linear(
+    model: Model,
+    linear_replacement: Callable[[int, int, bool], nn.Module],
+    include_modules: str | Iterable[str] = ("c_fc", "c_proj"),
+    copy_weights: bool = True,
+) -> Model:
+    """Replace `nn.Linear` layers, chosen by the last part of their names, in place.
+
+    Each new layer takes the old one's device, dtype, mode and hooks.
+
+    Args:
+        model: The model.
+        linear_replacement: A class or a function, called with `(in_features, out_features, has_bias)`.
+        include_modules: The names. Each must belong to a layer.
+        copy_weights: Give the new layers the old weights: the same Parameters, if their class allows it.
+    """
+    check_module(model)
+    if not callable(linear_replacement) or isinstance(linear_replacement, nn.Module):
+        raise TypeError(
+            f"linear_replacement is {linear_replacement!r}: "
+            "pass a class, or a function of (in_features, out_features, has_bias)."
+        )
+    layers = _named_linears(names_by_module(model), as_names(include_modules, "include_modules"))
+    # Initial values that are about to be overwritten must not use up the caller's random numbers.
+    with torch.random.fork_rng(_started_gpus(), enabled=copy_weights):
+        replacements: dict[nn.Module, nn.Module] = {
+            old: _replacement(old, linear_replacement, copy_weights) for old in layers
+        }
+    for old, new in replacements.items():
+        _take_hooks(old, new)
+    replace_modules(model, replacements)
+    close_fast_paths(model, set(replacements.values()))
+    return model
+
+
+def _started_gpus() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+
+def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
+    last_names = {m: {name.rpartition(".")[2] for name in names[m]} for m in names if kind_of(m)}
+    linears = {m: last for m, last in last_names.items() if isinstance(m, nn.Linear)}
+    known = sorted(set().union(*linears.values()))
+    for name in wanted:
+        if name not in known:
+            hint = suggest_names(name, known)
+            if any(name in last for last in last_names.values()):
+                hint = "It names a Conv1D or an attention layer, which convert_to_int8 can convert."
+            raise ValueError(f"include_modules has {name!r}, which is the last name of no nn.Linear. {hint}")
+
+    uncalled: dict[nn.Module, str] = {
+        m.out_proj: "its attention never calls it"
+        for m in names
+        if isinstance(m, nn.MultiheadAttention) and not isinstance(m, Int8Layer)
+    }
+    uncalled |= dict.fromkeys(bypassed_layers(names), BYPASSED)
+    chosen, skipped = [], []
+    for layer in (layer for layer, last in linears.items() if last.intersection(wanted)):
+        reason = uncalled.get(layer) or own_behaviour(layer, Int8Linear)
+        if isinstance(layer, Int8Layer) and layer._frozen:
+            reason = "an int8 inference layer: call convert_to_float first"
+        if reason:
+            skipped.append(f"{names[layer][0]} ({reason})")
+        else:
+            chosen.append(layer)
+    if not chosen:
+        raise ValueError(f"No layer can be replaced: {', '.join(skipped) or 'include_modules is empty'}.")
+    if skipped:
+        warnings.warn(f"replace_linear left these as they were: {', '.join(skipped)}.", stacklevel=3)
+    return chosen
+
+
+def _replacement(old: Any, factory: Callable[[int, int, bool], nn.Module], copy_weights: bool) -> nn.Module:
+    new = factory(old.in_features, old.out_features, old.bias is not None)
+    check_module(new, "The result of linear_replacement")
+    if not copy_weights:
+        return _placed_like(new, old)
+    sources = {name: getattr(old, name) for name in ("weight", "bias")}
+    for name, source in sources.items():
+        target = getattr(new, name, None)
+        if getattr(target, "shape", None) != getattr(source, "shape", None):
+            raise ValueError(
+                f"The {name} of the new {type(new).__name__} is {getattr(target, 'shape', None)}, and the "
+                f"old one's is {getattr(source, 'shape', None)}: make them fit, or pass copy_weights=False."
+            )
+        if source is None:
+            continue
+        if not target.is_floating_point():  # type: ignore[union-attr]
+            raise TypeError(
+                f"The new {type(new).__name__} is quantized already, so weights cannot be copied into it: "
+                "do not move it to a device in linear_replacement."
+            )
+        if not is_plain(target):  # bitsandbytes' Int8Params, which quantizes itself when it is moved.
+            _fill(new, name, source)
+    _placed_like(new, old)
+    for name, source in sources.items():
+        if is_plain(getattr(new, name, None)):
+            setattr(new, name, source)
+    return new
+
+
+def _fill(new: nn.Module, name: str, source: nn.Parameter) -> None:
+    target = getattr(new, name)
+    if source.is_meta:
+        raise ValueError(f"The model is on meta, so it has no values for a {type(target).__name__}: load it.")
+    target.data = source.detach().to(target.device)
+    target.requires_grad_(target.requires_grad and source.requires_grad)
+
+
+def _placed_like(new: nn.Module, old: Any) -> nn.Module:
+    # Only what differs: any move at all, even to "cpu", makes a Linear8bitLt quantize itself.
+    if any(p.is_floating_point() and p.dtype != old.weight.dtype for p in new.parameters()):
+        new.to(old.weight.dtype)
+    if any(p.device != old.weight.device for p in new.parameters()):
+        new.to(old.weight.device)
+    for name, parameter in new.named_parameters(recurse=False):
+        if is_plain(parameter) and (source := getattr(old, name, None)) is not None:
+            parameter.requires_grad_(source.requires_grad)
+    return new.train(old.training)
+
+
+def _take_hooks(old: nn.Module, new: nn.Module) -> None:
+    for name in _HOOK_TABLES:  # The tables themselves, so that the hooks' handles still remove them.
+        getattr(old, name).update(getattr(new, name))
+        setattr(new, name, getattr(old, name))
+    if old._is_full_backward_hook is not None:
+        new._is_full_backward_hook = old._is_full_backward_hook

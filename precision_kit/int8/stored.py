@@ -1,0 +1,98 @@
+"""How a quantized matrix appears in a state dict: under our keys, or under those of bitsandbytes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from precision_kit import kernels
+
+SUFFIXES = ("_int8", "_scale", "_rotation")
+
+
+class Quantized(NamedTuple):
+    codes: Tensor  # int8, (out, in), with each row padded to a multiple of 64.
+    scale: Tensor  # fp32, (out,).
+    rotate: bool
+
+    def entries(self, key: str) -> dict[str, Tensor]:
+        """The state-dict entries that stand in for the float matrix `key`."""
+        marker = rotation_marker(self.rotate, self.codes.device)
+        return {key + suffix: t for suffix, t in zip(SUFFIXES, (self.codes, self.scale, marker), strict=True)}
+
+    def copy_to(self, device: torch.device) -> "Quantized":
+        codes, scale = (t.to(device, copy=True, memory_format=torch.contiguous_format) for t in self[:2])
+        return Quantized(codes, scale, self.rotate)
+
+
+def rotation_marker(rotate: bool, device: torch.device) -> Tensor:
+    return torch.full((), kernels.BLOCK if rotate else 0, dtype=torch.int32, device=device)
+
+
+def pop_quantized(state: dict[str, Any], prefix: str, name: str, shape: tuple[int, int]) -> Quantized | None:
+    """Take the matrix `name` out of `state` if it is stored as int8. Raises ValueError if it does not fit."""
+    key, (rows, length) = prefix + name, shape
+    if any(key + suffix in state for suffix in ("_int8", "_rotation")):
+        codes = _pop(state, key + "_int8", "codes", [(rows, kernels.padded(length))], torch.int8)
+        scale = _pop(state, key + "_scale", "scales", [(rows,)], torch.float32)
+        marker = int(_pop(state, key + "_rotation", "rotation", [()], torch.int32))
+        if marker not in (0, kernels.BLOCK):
+            raise ValueError(
+                f"{key}_rotation is {marker}, and this release knows only 0 and {kernels.BLOCK}: "
+                "upgrade precision_kit."
+            )
+        return Quantized(codes, scale, marker != 0)
+    if name == "weight" and prefix + "W_int8" in state:  # SwitchBack.
+        return _pop_absmax(state, prefix + "W_int8", prefix + "state_W", shape)
+    if getattr(state.get(key), "dtype", None) == torch.int8:  # Linear8bitLt.
+        layout = state.pop(prefix + "weight_format", 0)
+        if layout not in (0, "row"):
+            raise ValueError(
+                f"{prefix}weight_format is {layout}, a tiled layout of old bitsandbytes releases: "
+                "save the layer again in the row layout, 0."
+            )
+        return _pop_absmax(state, key, prefix + "SCB", shape)
+    return None
+
+
+def _pop_absmax(state: dict[str, Any], codes_key: str, absmax_key: str, shape: tuple[int, int]) -> Quantized:
+    rows, length = shape
+    codes = _pop(state, codes_key, "codes", [shape], torch.int8)
+    absmax = _pop(state, absmax_key, "scales", [(rows,), (1,), ()], None)
+    if length % kernels.BLOCK:
+        codes = torch.nn.functional.pad(codes, (0, kernels.padded(length) - length))
+    return Quantized(codes, absmax.float().expand(rows) / 127, False)
+
+
+def _pop(
+    state: dict[str, Any], key: str, what: str, shapes: list[tuple[int, ...]], dtype: torch.dtype | None
+) -> Tensor:
+    if key not in state:
+        raise ValueError(f"{key} is missing: an int8 weight cannot be used without its {what}.")
+    tensor = state.pop(key)
+    if not isinstance(tensor, Tensor) or tensor.dtype != (dtype or tensor.dtype):
+        raise ValueError(
+            f"{key} is {getattr(tensor, 'dtype', type(tensor).__name__)}, not {dtype or 'a tensor'}: "
+            "do not cast the state of an int8 layer."
+        )
+    if tensor.shape not in shapes:
+        raise ValueError(
+            f"{key} has shape {tuple(tensor.shape)}, and the layer needs {shapes[0]}: "
+            "build the model with the sizes that it was saved with."
+        )
+    return tensor.detach()
+
+
+def pop_layer(
+    state: dict[str, Any], prefix: str, shapes: Mapping[str, tuple[int, int]]
+) -> dict[str, Quantized]:
+    """`pop_quantized` for every matrix of a layer. Empty if the layer is not stored as int8."""
+    found = {name: pop_quantized(state, prefix, name, shape) for name, shape in shapes.items()}
+    matrices = {name: matrix for name, matrix in found.items() if matrix is not None}
+    if matrices and len(matrices) != len(shapes):
+        missing = ", ".join(f"{prefix}{name}_int8" for name in shapes if name not in matrices)
+        raise ValueError(f"{missing} is missing: all the matrices of an int8 layer are stored as int8.")
+    if len({matrix.rotate for matrix in matrices.values()}) > 1:
+        raise ValueError(f"The matrices under {prefix!r} have different rotations: a layer has only one.")
+    return matrices

@@ -1,0 +1,374 @@
+import copy
+import hashlib
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import precision_kit as pk
+from tests.helpers import ROOT, llm_int8, relative_error
+from tests.int8.format_model import TOKENS, FormatModel, converted
+
+VERSION_1 = ROOT / "tests/data/int8_v1.safetensors"
+VERSION_1_FLOAT = ROOT / "tests/data/int8_v1_float.safetensors"  # The weights before, and the output after.
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.int8"  # torch.load would take the ending .safetensors at its word.
+
+
+def opened(path):
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["precision_kit.int8"])
+    return safetensors.torch.load(path.read_bytes()), header
+
+
+def on_meta():
+    with torch.device("meta"):
+        return FormatModel().eval()
+
+
+def assert_same_state(a, b):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("target", ["float", "meta", "training", "inference"])
+def test_round_trip(target, dtype, path, device):
+    model, tokens = pk.convert_int8_model_to_inference_mode(converted(dtype).to(device)), TOKENS.to(device)
+    pk.save_int8(model, path)
+    fresh = on_meta() if target == "meta" else FormatModel().to(device, dtype).eval()
+    if target in ("training", "inference"):
+        pk.convert_to_int8(fresh)
+    if target == "inference":
+        pk.convert_int8_model_to_inference_mode(fresh)
+    rng = torch.get_rng_state()
+    assert pk.load_int8(fresh, str(path), device=device) is fresh
+    path.write_bytes(bytes(path.stat().st_size))  # The model must not depend on the file any longer.
+
+    assert torch.equal(fresh(tokens), model(tokens)) and torch.equal(torch.get_rng_state(), rng)
+    assert_same_state(fresh, model)
+    assert fresh.head.weight is fresh.embed.weight and fresh.again is fresh.shared
+    assert repr(fresh) == repr(model) and fresh.plain.weight.dtype == dtype
+
+
+def test_a_model_that_still_trains_is_saved_without_changing(path):
+    model = converted()
+    before = copy.deepcopy(model)
+    pk.save_int8(model, path)
+    assert_same_state(model, before)
+    assert torch.equal(pk.load_int8(on_meta(), path)(TOKENS), model(TOKENS))
+    tensors, header = opened(path)
+    assert header["aliases"]["head.weight"] == "embed.weight" and "again.weight_int8" not in tensors
+
+
+def test_a_built_model_keeps_its_dtype_and_parameters(path):
+    pk.save_int8(converted(), path)
+    model = FormatModel().half()
+    embedding = model.embed.weight
+    pk.load_int8(model, path)
+    assert model.embed.weight is embedding and embedding.dtype == model.plain.weight.dtype == torch.float16
+    assert model.plain.weight_scale.dtype == torch.float32
+
+
+def test_a_single_layer_and_views_of_one_storage(path):
+    def make():
+        layer = nn.Linear(8, 8)
+        layer.register_buffer("whole", torch.randn(4, 4))
+        layer.register_buffer("turned", layer.whole.t())
+        layer.register_buffer("part", layer.whole[1])
+        layer.register_buffer("nothing", torch.empty(0))
+        return layer
+
+    layer = make()
+    pk.convert_to_int8(layer)
+    pk.save_int8(layer, path)
+    assert_same_state(pk.load_int8(make(), path), pk.convert_int8_model_to_inference_mode(layer))
+
+
+def test_wrappers_leave_no_trace_in_the_file(path):
+    def wrapped(model):
+        model.conv = torch.compile(model.conv, backend="eager")
+        model.norm = torch.compile(model.norm, backend="eager")
+        model.down = checkpoint_wrapper(model.down)
+        return torch.compile(nn.DataParallel(model), backend="eager")
+
+    model = converted()
+    pk.save_int8(wrapped(copy.deepcopy(model)), path)
+    assert torch.equal(pk.load_int8(on_meta(), path)(TOKENS), model(TOKENS))
+    fresh = FormatModel().eval()
+    pk.load_int8(wrapped(fresh), path)
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(fresh.cpu()(TOKENS), model(TOKENS))
+
+
+def test_the_version_1_file_keeps_its_meaning():
+    assert hashlib.sha256(VERSION_1.read_bytes()).hexdigest().startswith("b6e29f62927e099b")
+    weights = safetensors.torch.load_file(VERSION_1_FLOAT)
+    model = pk.load_int8(on_meta(), VERSION_1)
+    assert relative_error(model(TOKENS), weights.pop("output")) < 0.005  # A code may round the other way.
+    assert model.plain.config == pk.Int8Config(rotate=False, weight_scale="tensor")
+    assert model.conv.config == pk.Int8Config(grad_input=False)
+    state = pk.convert_to_float(model).state_dict()
+    assert state.keys() == weights.keys()
+    assert all(
+        (state[key] - value).norm() <= 0.01 * value.float().norm()
+        for key, value in weights.items()
+        if value.dim()
+    )
+
+
+def test_the_reader_in_the_format_page_needs_only_numpy():
+    page = (ROOT / "docs/int8-format.md").read_text()
+    namespace = {}
+    exec(page.split("```python\n")[1].split("```")[0], namespace)
+    original = safetensors.torch.load_file(VERSION_1_FLOAT)
+    for layer, matrix in [("plain", "weight"), ("conv", "weight"), ("cross", "k_proj_weight")]:
+        values = torch.from_numpy(namespace["read_matrix"](VERSION_1, layer, matrix))
+        expected = original[f"{layer}.{matrix}"]
+        assert relative_error(values, expected.t() if layer == "conv" else expected) < 0.01
+
+
+def edited(change):
+    def damage(path):
+        tensors, header = opened(path)
+        change(tensors, header)
+        safetensors.torch.save_file(tensors, path, {"precision_kit.int8": json.dumps(header)})
+
+    return damage
+
+
+def untie(key):
+    def change(tensors, header):
+        tensors[key] = tensors[header["aliases"].pop(key)] * 2
+
+    return edited(change)
+
+
+DAMAGE = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-10]),
+    "truncated, damaged": lambda path: path.write_bytes(path.read_bytes()[:100]),
+    "not a file of tensors": lambda path: path.write_bytes(b""),
+    "version 2.*upgrade": edited(lambda t, h: (h.clear(), h.update(version=2))),
+    "down.weight_scale is missing.*scales": edited(lambda t, h: t.pop("down.weight_scale")),
+    "down.weight_rotation is missing": edited(lambda t, h: t.pop("down.weight_rotation")),
+    "weight_rotation is 128": edited(lambda t, h: t["down.weight_rotation"].fill_(128)),
+    "different rotations": edited(lambda t, h: t["cross.k_proj_weight_rotation"].zero_()),
+    "weight_scale is torch.float16": edited(
+        lambda t, h: t.update({"down.weight_scale": torch.ones(16).half()})
+    ),
+    r"weight_scale has shape \(1,\)": edited(lambda t, h: t.update({"down.weight_scale": torch.ones(1)})),
+    r"norm.bias has shape \(6,\)": edited(lambda t, h: t.update({"norm.bias": torch.ones(6)})),
+    "norm.bias is torch.int8": edited(lambda t, h: t.update({"norm.bias": t["norm.bias"].char()})),
+    "lacks norm.bias": edited(lambda t, h: t.pop("norm.bias")),
+    "holds extra, for which": edited(lambda t, h: t.update(extra=torch.ones(1))),
+    "names a missing tensor": edited(lambda t, h: t.pop("embed.weight")),
+    "metadata is damaged": edited(lambda t, h: h["layers"]["down"].pop("config")),
+    "tied in the model": untie("head.weight"),
+    "one layer in the model": untie("again.weight_scale"),
+    "no int8 layer": lambda path: torch.save(FormatModel().state_dict(), path),
+    "Python objects": lambda path: torch.save(nn.Linear(2, 2), path),
+    "not a state dict": lambda path: torch.save([1], path),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_file_names_the_cause_and_changes_nothing(message, path):
+    pk.save_int8(converted(), path)
+    DAMAGE[message](path)
+    model = FormatModel()
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=f"model.int8: .*{message}"):
+        pk.load_int8(model, path)
+    assert_same_state(model, before)
+    assert repr(model) == repr(before)
+
+
+def test_a_wrong_width_is_noticed_though_padding_hides_it(path):
+    layer = pk.Int8Linear(20, 4)
+    pk.save_int8(layer, path)
+    with pytest.raises(ValueError, match=r"\(4, 20\).* in the file and .*\(4, 21\)"):
+        pk.load_int8(nn.Linear(21, 4), path)
+    with pytest.raises(ValueError, match=r"cannot convert here: its weight is torch\.float64"):
+        pk.load_int8(nn.Linear(20, 4).double(), path)
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    model = converted()
+    pk.save_int8(model, path)
+    before = path.read_bytes()
+
+    def full_disk(tensors, name, metadata):
+        name.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        pk.save_int8(model, path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_the_file_is_as_readable_as_any_other(path):
+    pk.save_int8(converted(), path)
+    path.with_name("other").touch()
+    assert path.stat().st_mode == path.with_name("other").stat().st_mode
+
+
+def test_a_tied_weight_may_be_stored_under_one_name(path):
+    model = pk.convert_int8_model_to_inference_mode(converted())
+    torch.save({key: value for key, value in model.state_dict().items() if key != "head.weight"}, path)
+    assert torch.equal(pk.load_int8(FormatModel().eval(), path)(TOKENS), model(TOKENS))
+
+
+def test_what_cannot_be_saved(path):
+    class WithExtra(pk.Int8Linear):
+        def get_extra_state(self):
+            return {"calls": 1}
+
+    for model, message in [
+        (nn.Linear(4, 4), "convert_to_int8"),
+        (pk.Int8Linear(4, 4, device="meta"), "meta device"),
+        (WithExtra(4, 4), "_extra_state is a dict"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pk.save_int8(model, path)
+    with pytest.raises(TypeError, match="got str"):
+        pk.save_int8("model.safetensors", converted())
+    with pytest.raises(FileNotFoundError):
+        pk.load_int8(FormatModel(), path)
+
+
+def test_a_tensor_that_no_file_holds_is_not_left_on_meta_silently(path):
+    pk.save_int8(converted(), path)
+    model = on_meta()
+    model.norm.mask = torch.ones(3, device="meta")
+    with pytest.warns(UserWarning, match=r"norm\.mask"):
+        pk.load_int8(model, path)
+
+
+@pytest.mark.parametrize("target", ["training", "inference", "assign", "load_int8"])
+def test_plain_state_dicts(target, path):
+    model = pk.convert_int8_model_to_inference_mode(converted())
+    torch.save(model.state_dict(), path)
+    fresh = FormatModel().eval()
+    if target == "load_int8":
+        with pytest.raises(ValueError, match=r"lacks positions.*real device"):
+            pk.load_int8(on_meta(), path)
+        pk.load_int8(fresh, path)
+    else:
+        pk.convert_to_int8(fresh)  # Its rotation differs from that of one stored layer.
+        if target == "inference":
+            pk.convert_int8_model_to_inference_mode(fresh)
+        if target == "assign":
+            fresh.to("meta").positions = model.positions
+        state = torch.load(path, weights_only=True)
+        fresh.load_state_dict(state, assign=target == "assign")
+        assert state.keys() == model.state_dict().keys()
+    assert torch.equal(fresh(TOKENS), model(TOKENS))
+
+
+def test_a_meta_layer_takes_its_dtype_from_a_plain_state_dict(path):
+    state = pk.convert_int8_model_to_inference_mode(pk.Int8Linear(4, 4, dtype=torch.float16)).state_dict()
+    torch.save(state, path)
+    assigned = pk.Int8Linear(4, 4, device="meta")
+    assigned.load_state_dict(state, assign=True)
+    for layer in (assigned, pk.load_int8(nn.Linear(4, 4, device="meta"), path)):
+        assert layer.weight.dtype == layer.bias.dtype == torch.float16 and layer.weight.is_cpu
+
+
+def test_float_weights_load_into_inference_layers_in_place():
+    source, target = converted(), pk.convert_int8_model_to_inference_mode(converted())
+    codes = target.conv.weight_int8
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target(TOKENS), source(TOKENS)) and target.conv.weight_int8 is codes
+    with pytest.raises(RuntimeError, match=r"down\.weight has shape \(16, 21\)"):
+        target.load_state_dict(FormatModel(21).state_dict())
+
+
+def llm_int8_pair():
+    model = nn.Sequential(nn.Linear(70, 64), nn.Linear(64, 9, bias=False), nn.Linear(9, 9))
+    return pk.replace_linear(copy.deepcopy(model), llm_int8, ["0", "1"]).to("cpu").eval(), model
+
+
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+@pytest.mark.parametrize("way", ["load_state_dict", "torch.save", "safetensors"])
+def test_linear8bitlt_state_loads(way, path):
+    (theirs, _), (_, ours), x = llm_int8_pair(), llm_int8_pair(), torch.randn(8, 70).half().float()
+    if way == "load_state_dict":
+        pk.convert_to_int8(ours, exclude="2")
+        ours.load_state_dict(theirs.state_dict())
+    else:
+        (torch.save if way == "torch.save" else safetensors.torch.save_file)(theirs.state_dict(), path)
+        pk.load_int8(ours, path)
+    assert torch.equal(ours[0].weight_int8[:, :70], theirs[0].weight) and type(ours[2]) is nn.Linear
+    assert relative_error(ours[0](x), theirs[0](x)) < 1e-3 and relative_error(ours(x), theirs(x)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("0.SCB"), "0.SCB is missing"),
+        (lambda state: state["0.weight_format"].fill_(3), "tiled layout"),
+    ],
+)
+def test_bad_linear8bitlt_state(change, message, path):
+    theirs, ours = llm_int8_pair()
+    state, before = theirs.state_dict(), ours[0].weight.clone()
+    change(state)
+    torch.save(state, path)
+    with pytest.raises(ValueError, match=message):
+        pk.load_int8(ours, path)
+    pk.convert_to_int8(ours)
+    with pytest.raises(RuntimeError, match=message):
+        ours.load_state_dict(state, strict=False)
+    assert torch.equal(ours[0].weight, before)
+
+
+@pytest.mark.parametrize("absmax", [torch.tensor([2.0]), torch.tensor([1.0, 2.0, 4.0]).half()])
+def test_switchback_state_loads(absmax):
+    layer, codes = pk.Int8Linear(5, 3, bias=False), torch.randint(-127, 128, (3, 5), dtype=torch.int8)
+    layer.load_state_dict({"W_int8": codes, "state_W": absmax})
+    torch.testing.assert_close(layer.weight.clone(), codes * absmax.float()[:, None] / 127)
+
+
+def test_a_module_that_checks_the_version_of_its_state_loads(path):
+    class Versioned(nn.Sequential):  # As torchvision's MNASNet is.
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *args):
+            if metadata.get("version") != 2:
+                raise ValueError("unknown version")
+            super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    model, fresh = (Versioned(nn.Linear(8, 8)) for _ in range(2))
+    pk.convert_to_int8(model)
+    pk.save_int8(pk.convert_int8_model_to_inference_mode(model), path)
+    assert_same_state(pk.load_int8(fresh, path), model)
+
+
+def test_a_model_built_in_inference_mode_loads(path):
+    model = converted()
+    pk.save_int8(model, path)
+    with torch.inference_mode():
+        assert torch.equal(pk.load_int8(FormatModel().eval(), path)(TOKENS), model(TOKENS))
+
+
+def test_a_layer_that_is_int8_only_in_the_model_is_named(path):
+    model, fresh = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
+    pk.convert_to_int8(model, exclude="1")
+    pk.save_int8(model, path)
+    pk.convert_to_int8(fresh)
+    with pytest.warns(UserWarning, match="holds 1 in float"):
+        pk.load_int8(fresh, path)
+
+
+def test_a_meta_layer_with_no_bias_takes_the_dtype_of_the_other_parameters(path):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.RMSNorm(8))
+    fresh = copy.deepcopy(model).to("meta")
+    pk.convert_to_int8(model.bfloat16())
+    torch.save(pk.convert_int8_model_to_inference_mode(model).state_dict(), path)
+    assert pk.load_int8(fresh, path)[0].weight.dtype == torch.bfloat16
