@@ -1,0 +1,117 @@
+"""Capture the outputs of chosen layers of any model."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from precision_kit._modules import check_module, suggest_names
+from precision_kit.samples import apply_to_sample
+from precision_kit.vision.indices import feature_take_indices
+
+
+@contextlib.contextmanager
+def capture_features(
+    model: nn.Module,
+    layers: str | Iterable[str],
+    indices: int | list[int] | None = None,
+    *,
+    detach: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Yield a dict that each forward pass in the block fills with layer name -> output, in the order asked.
+
+    `layers` is a list of names, or the name of a container, which stands for its children. `indices` selects
+    among them as in `feature_take_indices`. The outputs are copies, safe from in-place operations. Unless
+    they are detached, gradients flow both to them and through them.
+
+    A layer that did not run is an error when the block ends.
+    """
+    check_module(model)
+    chosen = _choose(model, layers, indices)
+    recorder = _Recorder(list(chosen), detach)
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(recorder.begin))
+        for name, layer in chosen.items():
+            hooks.enter_context(layer.register_forward_hook(functools.partial(recorder.record, name)))
+        hooks.enter_context(model.register_forward_hook(recorder.end, always_call=True))
+        yield recorder.features
+    if missing := [name for name in chosen if name not in recorder.ran]:
+        raise RuntimeError(
+            f"Nothing was captured from {', '.join(map(repr, missing))}: not called in the block's last "
+            "forward pass. Run the model inside the block, and name layers that it calls (a ModuleList is "
+            "never called, its children are). A model that torch.compile has already run ignores new hooks."
+        )
+
+
+def _is_recomputing() -> bool:
+    """Whether activation checkpointing is running layers again, inside a backward pass."""
+    return not torch.compiler.is_compiling() and ModuleTracker().is_bw
+
+
+class _Recorder:
+    def __init__(self, names: list[str], detach: bool) -> None:
+        self.names, self.detach = names, detach
+        self.features: dict[str, Any] = {}
+        self.ran: set[str] = set()  # The caller is free to empty `features`.
+        self.in_forward = self.wants_grad = False
+
+    def begin(self, *_: Any) -> None:
+        if _is_recomputing():
+            return
+        self.features.clear()
+        self.ran.clear()
+        self.in_forward, self.wants_grad = True, torch.is_grad_enabled() and not self.detach
+
+    def end(self, *_: Any) -> None:
+        self.in_forward = False
+
+    def record(self, name: str, layer: nn.Module, args: Any, output: Any) -> Any:
+        if _is_recomputing():
+            return None
+        if self.in_forward and name in self.ran:
+            warnings.warn(
+                f"Layer {name!r} runs more than once in a forward pass, and only its last output is kept. "
+                "For an earlier one, capture a neighbouring layer.",
+                stacklevel=1,
+            )
+        if self.in_forward and self.wants_grad and not torch.is_grad_enabled():
+            warnings.warn(
+                f"Layer {name!r} runs without gradients, so none flows through its feature. If it is "
+                "checkpointed, set use_reentrant=False. If you need no gradient, pass detach=True.",
+                stacklevel=1,
+            )
+        self.ran.add(name)
+        copies: dict[Tensor, Tensor] = {}
+
+        def keep(tensor: Tensor) -> Tensor:
+            copies[tensor] = (tensor.detach() if self.detach else tensor).clone()
+            return copies[tensor]
+
+        self.features[name] = apply_to_sample(keep, output)
+        for key in self.names:
+            if key in self.features:
+                self.features[key] = self.features.pop(key)
+        if not any(copy.requires_grad for copy in copies.values()):
+            return None
+        # The model goes on from the copies, so that the loss has a gradient with respect to them.
+        return apply_to_sample(lambda t: copies[t].clone() if t.requires_grad else t, output)
+
+
+def _choose(model: nn.Module, layers: str | Iterable[str], indices: Any) -> dict[str, nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"layers must be names from model.named_modules(), got a {type(name).__name__}.")
+        if name not in modules:
+            raise ValueError(f"The model has no layer named {name!r}. {suggest_names(name, modules)}")
+    if not names:
+        raise ValueError("layers is empty: name at least one layer from model.named_modules().")
+    if isinstance(layers, str):
+        names = [name for name in modules if name and name.rpartition(".")[0] == layers] or names
+    return {names[index]: modules[names[index]] for index in feature_take_indices(len(names), indices)[0]}
