@@ -1,0 +1,124 @@
+"""The `scale_loss` block."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_kit._tensors import local, outside_autocast, send
+from precision_kit.amp.no_sync import ran_under_no_sync
+from precision_kit.amp.optimizer import Stash, stash_of
+from precision_kit.amp.options import UsageError
+from precision_kit.amp.scalers import Scaler
+from precision_kit.amp.state import _amp_state
+from precision_kit.clipping.parameters import weight_of
+
+
+def _share_out(stashes: Sequence[Stash], delay: bool) -> tuple[dict[Stash, list[Tensor]], bool]:
+    """Each optimizer's parameters, with a shared one under its first optimizer only; and whether to delay."""
+    parts: dict[Stash, list[Tensor]] = {}
+    seen: set[int] = set()
+    weights: list[Tensor] = []
+    for stash in dict.fromkeys(stashes):
+        if stash.accumulation.is_open:
+            raise RuntimeError(
+                "amp.scale_loss blocks for one optimizer cannot be nested. Run one after the other, or add "
+                "the losses up."
+            )
+        params = stash.params()
+        parts[stash] = [param for param in params if id(param) not in seen]
+        seen.update(map(id, params))
+        weights += map(weight_of, params)
+    delay = ran_under_no_sync(weights) or delay
+    if delay and len(parts) > 1 and len(set(map(id, weights))) < len(weights):
+        raise UsageError(
+            "delay_unscale=True and no_sync() do not work with optimizers that share a parameter: "
+            "give each parameter to one optimizer."
+        )
+    return parts, delay
+
+
+@contextlib.contextmanager
+def scaled_block(
+    loss: Tensor, stashes: Sequence[Stash], scaler: Scaler, delay: bool = False, check: bool = True
+) -> Iterator[Tensor]:
+    """`scale_loss` for a given scaler. Nothing here waits for the device."""
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"loss must be a tensor, got {type(loss).__name__}: pass it without .item().")
+    parts, delay = _share_out(stashes, delay)
+    device = parts[stashes[0]][0].device
+    scale = scaler.current(device)
+    scaled = loss.to(torch.promote_types(loss.dtype, torch.float32))
+    if scale is not None:
+        scaled = scaled * send(scale, loss.device)
+    for stash in parts:  # All before any opens, since opening drops the gradient of a shared weight.
+        stash.accumulation.follow_model()
+    try:
+        for stash, params in parts.items():
+            stash.accumulation.open(params, scale, delay)
+        yield scaled
+    except BaseException:
+        for stash, params in parts.items():
+            stash.accumulation.abandon(params)
+        raise
+    finally:
+        for stash in parts:
+            stash.accumulation.is_open = False
+    if delay:
+        return
+    with outside_autocast():
+        measured = {stash: stash.accumulation.unscale(params, device) for stash, params in parts.items()}
+        if check:
+            overflowed = ~torch.stack([total for total, _ in measured.values()]).isfinite().all()
+            loss_sum = local(loss.detach()).sum(dtype=torch.float64)
+            for stash, (_, norms) in measured.items():
+                stash.note_block(overflowed, norms, loss_sum, scale)
+            if scale is not None or stashes[0].use_masters:  # apex counted nothing at O0 and O3.
+                scaler.update(overflowed)
+
+
+@contextlib.contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: object = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield the loss times its scale, to call `backward` on.
+
+    When the block exits, `master_params(optimizer)` hold the true gradients, added to any earlier ones,
+    and the scale is updated. If a new gradient is not finite, each optimizer skips its next step.
+
+    Args:
+        loss: The unscaled loss.
+        optimizers: The optimizer, or a list of all those that get gradients from this loss.
+        loss_id: Which of `initialize`'s `num_losses` scales to use.
+        model: Ignored, as in apex.
+        delay_unscale: Leave the gradients scaled on the model, for a later block to finish.
+        delay_overflow_check: Unscale, but neither update the scale nor skip a step.
+    """
+    enabled = _amp_state.options_for("scale_loss").enabled
+    optimizers = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    stashes = [stash for stash in map(stash_of, optimizers) if stash is not None]
+    if not enabled and not stashes:
+        yield loss
+        return
+    if not stashes or len(stashes) < len(optimizers):
+        names = [type(optimizer).__name__ for optimizer in optimizers if stash_of(optimizer) is None]
+        raise UsageError(
+            f"amp.scale_loss takes optimizers that went through amp.initialize, got {names}. Write "
+            "model, optimizer = amp.initialize(model, optimizer), and amp.scale_loss(loss, optimizer)."
+        )
+    scalers = _amp_state.loss_scalers
+    if not isinstance(loss_id, numbers.Integral) or not 0 <= loss_id < len(scalers):
+        raise UsageError(
+            f"loss_id={loss_id!r} is not between 0 and {len(scalers) - 1}: pass amp.initialize a larger "
+            "num_losses, in its last call."
+        )
+    with scaled_block(loss, stashes, scalers[loss_id], delay_unscale, not delay_overflow_check) as scaled:
+        yield scaled

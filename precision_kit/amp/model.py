@@ -1,0 +1,145 @@
+"""What `initialize` does to a model: cast its weights, and cast round its forward pass."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from precision_kit._tensors import HALF_DTYPES
+from precision_kit.amp.functions import autocast, casts_are_disabled
+from precision_kit.amp.model_state import widen, widen_state
+from precision_kit.amp.no_sync import note_forward
+from precision_kit.samples import apply_to_sample
+
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) -> None:
+    """Cast the float parameters and buffers in place. Affine BatchNorm, if kept, is never rounded."""
+    layers = [m for m in model.modules() if keep_batch_norm and is_batch_norm(m) and m.affine]
+    kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
+    kept += [tensor.grad for tensor in kept if tensor.grad is not None]
+    ids = set(map(id, kept))
+    # Through `_apply`, as `half()` does, because RNNs and int8 layers override it.
+    model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
+
+
+def _cast_batch_objects(value: Any, dtype: torch.dtype) -> Any:
+    """apex let a script's own batch classes take part by giving them a method `to(dtype)`."""
+    if type(value) in (list, tuple):
+        return type(value)([_cast_batch_objects(item, dtype) for item in value])
+    if type(value) is dict:
+        return {key: _cast_batch_objects(item, dtype) for key, item in value.items()}
+    walked = isinstance(value, (Tensor, tuple, Mapping)) or hasattr(type(value), "__dataclass_fields__")
+    if walked or isinstance(value, nn.Module) or not hasattr(type(value), "to"):
+        return value
+    return value.to(dtype)
+
+
+def _cast(sample: Any, dtype: torch.dtype) -> Any:
+    sample = apply_to_sample(lambda t: t.to(dtype) if t.is_floating_point() else t, sample)
+    return _cast_batch_objects(sample, dtype)
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Autocast hands oneDNN's LSTM half inputs without asking whether this CPU has the instructions."""
+    backend: Any = torch.backends.mkldnn
+    before, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = before
+
+
+def _device_type(model: nn.Module) -> str:
+    """Looked up at each call, since the model may move. DataParallel's replicas list no parameters."""
+    has_parameters = False
+    for param in model.parameters():
+        if param.is_cuda:
+            return "cuda"
+        has_parameters = True
+    return "cuda" if not has_parameters and torch.cuda.is_available() else "cpu"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class CastingForward:
+    """Stands in for one model's `forward`. It is no closure, so a copy or a pickle runs its own weights.
+
+    Attributes:
+        replaced: The instance's earlier `forward`, or None for that of its class.
+        outputs: The outputs' dtype. None only widens half precision to fp32.
+    """
+
+    model: nn.Module
+    replaced: Callable[..., Any] | None
+    inputs: torch.dtype | None
+    autocast: torch.dtype | None
+    outputs: torch.dtype | None
+    has_lstm: bool
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows this."""
+        if self.replaced is not None:
+            return self.replaced
+        return functools.partial(type(self.model).forward, self.model)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads this."""
+        return type(self.model).forward.__code__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        note_forward()
+        forward = self.__wrapped__
+        if self.inputs is not None:
+            args, kwargs = _cast((args, kwargs), self.inputs)
+        if self.autocast is None or casts_are_disabled():
+            output = forward(*args, **kwargs)
+        else:
+            device_type = _device_type(self.model)
+            if self.has_lstm and device_type == "cpu":
+                forward = _without_onednn()(forward)
+            with autocast(device_type, self.autocast):
+                output = forward(*args, **kwargs)
+        return apply_to_sample(widen, output) if self.outputs is None else _cast(output, self.outputs)
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's attributes, so each replica would run the first one's weights."""
+        replica = getattr(type(self.model), _REPLICATE)(self.model)
+        dtype = None if casts_are_disabled() else self.autocast  # The replica runs in another thread.
+        vars(replica)["forward"] = dataclasses.replace(self, model=replica, autocast=dtype)
+        return replica
+
+
+def is_initialized(model: nn.Module) -> bool:
+    return isinstance(vars(model).get("forward"), CastingForward)
+
+
+def add_casts(
+    model: nn.Module, inputs: torch.dtype | None, autocast: torch.dtype | None, outputs: torch.dtype | None
+) -> None:
+    """Give the model these casts, in place of any from an earlier call."""
+    forward: Any = model.forward
+    scripted = isinstance(model, torch.jit.ScriptModule)  # It takes no hooks.
+    if isinstance(forward, CastingForward):
+        replaced, widens = forward.replaced, forward.inputs in HALF_DTYPES
+    else:
+        replaced, widens = forward if scripted or "forward" in vars(model) else None, False
+    if inputs in HALF_DTYPES and not widens and not scripted:
+        model.register_state_dict_post_hook(widen_state)
+    has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
+    casting = vars(model)["forward"] = CastingForward(model, replaced, inputs, autocast, outputs, has_lstm)
+    if replaced is None:
+        vars(model)[_REPLICATE] = functools.partial(CastingForward.replicate, casting)

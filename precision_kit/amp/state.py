@@ -1,0 +1,65 @@
+"""What the last `initialize` chose, for the whole process, and the loss scalers' state dict."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from precision_kit._checks import warn_caller
+from precision_kit.amp.options import Options, UsageError
+from precision_kit.amp.scalers import Scaler
+
+
+class AmpState:
+    """Scripts reach this as `amp._amp_state`, so its attributes have apex's names."""
+
+    def __init__(self) -> None:
+        self.opt_properties: Options | None = None
+        self.loss_scalers: list[Scaler] = []
+        self.verbosity = 1
+        self.hard_override = False
+        self.allow_incoming_model_not_fp32 = False
+
+    def options_for(self, caller: str) -> Options:
+        if self.opt_properties is None:
+            raise RuntimeError(
+                f"amp.{caller} was called before amp.initialize. First write "
+                "model, optimizer = amp.initialize(model, optimizer, opt_level='O1'), with enabled=False "
+                "if mixed precision is to be off."
+            )
+        return self.opt_properties
+
+
+_amp_state = AmpState()
+
+
+def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Each loss scaler's scale and its count of clean backward passes. Empty if amp is disabled."""
+    state = OrderedDict() if destination is None else destination
+    if _amp_state.options_for("state_dict").enabled:
+        for index, scaler in enumerate(_amp_state.loss_scalers):
+            state[f"loss_scaler{index}"] = scaler.state_dict()
+    return state
+
+
+def load_state_dict(state_dict: Mapping[str, Any]) -> None:
+    """Load `state_dict()`'s result or apex's, entry by entry in order. It is all checked first."""
+    if not _amp_state.options_for("load_state_dict").enabled:
+        return
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be what amp.state_dict() returned, got {state_dict!r}.")
+    if unexpected := [key for key in state_dict if "loss_scaler" not in str(key)]:
+        raise UsageError(
+            f"Unexpected keys {unexpected} in amp's state: pass what amp.state_dict() returned, "
+            "which is usually checkpoint['amp']."
+        )
+    scalers = _amp_state.loss_scalers
+    pairs = list(zip(scalers, state_dict.values(), strict=False))
+    for scaler, state in pairs:
+        scaler.check_state(state)
+    if len(state_dict) != len(scalers):
+        warn_caller(
+            f"The state has {len(state_dict)} loss scaler(s) and amp.initialize had num_losses="
+            f"{len(scalers)}, so only the first {len(pairs)} load."
+        )
+    for scaler, state in pairs:
+        scaler.load_state_dict(state)

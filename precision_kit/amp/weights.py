@@ -1,0 +1,57 @@
+"""Keeps masters and weights in agreement when a script edits either."""
+
+import torch
+from torch import Tensor
+
+from precision_kit.clipping.norms import tensor_norms
+from precision_kit.clipping.parameters import weight_of
+from precision_kit.optim.masters import follow_weights, write_weights
+
+
+class MasterRecord:
+    """The masters as we last left them.
+
+    A master follows its weight, as in `AmpOptimizer`. But apex taught scripts to edit the masters, and
+    following would undo that. `master.data.clamp_()` leaves no sign but its values, so an edit is known
+    by a change in the master's norm. Where the weight was written too, as by a load, the weight wins.
+    """
+
+    def __init__(self) -> None:
+        self.masters: list[Tensor] = []
+        self._norms = torch.zeros(0, dtype=torch.float64, device="cpu")
+        self._weight_versions: list[int] = []
+
+    def _measure(self) -> Tensor:
+        return tensor_norms(self.masters, 2.0, self.masters[0].device) if self.masters else self._norms[:0]
+
+    def _versions(self) -> list[int]:
+        return [weight_of(master)._version for master in self.masters]
+
+    def track(self, masters: list[Tensor]) -> None:
+        """Start again if masters were added or moved."""
+        moved = bool(masters) and masters[0].device != self._norms.device
+        if moved or list(map(id, masters)) != list(map(id, self.masters)):
+            self.masters = masters
+            self.remember()
+
+    def remember(self) -> None:
+        self._norms, self._weight_versions = self._measure(), self._versions()
+
+    def edited(self) -> Tensor:
+        """One flag for each master, on the device."""
+        return self._measure() != self._norms
+
+    def reconcile(self, edited: list[bool]) -> None:
+        """`edited` is `edited()`, read."""
+        leading: list[Tensor] = []
+        following: list[Tensor] = []
+        for master, flag, version in zip(self.masters, edited, self._weight_versions, strict=True):
+            (leading if flag and weight_of(master)._version == version else following).append(master)
+        write_weights(leading)
+        follow_weights(following)
+
+    def follow_loaded_weights(self) -> None:
+        """For readers of the masters. It costs nothing unless torch has counted a write to a weight."""
+        if self._versions() != self._weight_versions:
+            self.reconcile(self.edited().tolist())
+            self.remember()

@@ -1,0 +1,181 @@
+"""apex's `FusedAdam` and `FusedSGD`, on torch's optimizers."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from precision_kit._tensors import HALF_DTYPES, copy_
+from precision_kit.optim.masters import optimizer_params
+
+# What apex had when it was built without its extensions. Scripts import it, and seldom call it.
+multi_tensor_applier = SimpleNamespace(available=False)
+
+# Both bias corrections are exactly 1 after this many steps.
+_LONG_AGO = 2.0**30
+
+
+def _complete_groups(defaults: dict[str, Any], state: dict[str, Any]) -> None:
+    """apex's groups lack torch's keys, and torch's own defaults would turn AdamW into Adam."""
+    for group in state["param_groups"]:
+        for key, value in state.get("defaults", defaults).items():
+            group.setdefault(key, value)
+
+
+def _evaluate(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def _without_hooks(step: Any) -> Any:
+    """torch wraps each class's `step` to run the step hooks, and ours have run them already."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def _replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
+    for old, new in replacements.items():
+        if old in optimizer.state:
+            optimizer.state[new] = optimizer.state.pop(old)
+
+
+@contextlib.contextmanager
+def _in_fp32(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+    """Put an fp32 copy in each half parameter's place, since torch gives the moments the same dtype.
+
+    In fp16 the second moment of a gradient of 1e-3 is 0, and the update is then divided by `eps` alone.
+    """
+    copies = {param: param.detach().float() for param in params if param.dtype in HALF_DTYPES}
+    _replace_params(optimizer, copies)
+    try:
+        yield copies
+    finally:
+        _replace_params(optimizer, {copy: param for param, copy in copies.items()})
+
+
+class FusedAdam(torch.optim.Adam):
+    """torch's fused Adam with apex's arguments: AdamW by default, and no weight decay unless asked."""
+
+    set_grad_none = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        if master_weights:
+            raise ValueError(
+                "precision_kit does not provide FusedAdam(master_weights=True). For fp32 masters, use "
+                "amp.initialize(opt_level='O2') or precision_kit.AmpOptimizer."
+            )
+        super().__init__(
+            params,
+            lr,
+            (float(betas[0]), float(betas[1])),
+            eps,
+            weight_decay,
+            amsgrad,
+            capturable=capturable,
+            fused=True,
+            decoupled_weight_decay=bool(adam_w_mode),
+        )
+        self.set_grad_none, self.defaults["bias_correction"] = set_grad_none, bias_correction
+        _complete_groups(self.defaults, vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _complete_groups(vars(self).get("defaults", {}), state)
+        for group in state["param_groups"]:  # apex counted steps by group.
+            for param in group["params"]:
+                if (moments := state["state"].get(param)) and "step" not in moments:
+                    moments["step"] = float(group["step"]) if group["bias_correction"] else _LONG_AGO
+        super().__setstate__(state)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with _in_fp32(self, optimizer_params(self)):
+            super().load_state_dict(state_dict)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = _evaluate(closure)
+        with _in_fp32(self, (p for p in optimizer_params(self) if p.grad is not None)) as copies:
+            for param, copy in copies.items():
+                copy.grad = torch.empty_like(copy).copy_(cast(Tensor, param.grad).detach())
+            self._start_without_bias_correction()
+            _without_hooks(torch.optim.Adam.step)(self)
+            copy_(list(copies), list(copies.values()))
+        return loss
+
+    def _start_without_bias_correction(self) -> None:
+        for group in self.param_groups:
+            for param in () if group["bias_correction"] else group["params"]:
+                if param.grad is not None and not self.state[param]:
+                    names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+                    step = torch.full((), _LONG_AGO, dtype=torch.float32, device=param.device)
+                    self.state[param].update({name: torch.zeros_like(param) for name in names}, step=step)
+
+
+class FusedSGD(torch.optim.SGD):
+    """torch's SGD with apex's arguments. `materialize_master_grads` only saved memory, and is ignored."""
+
+    set_grad_none = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | None = None,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        # Not fused=True, which fails if a parameter gets its first gradient later than the others.
+        super().__init__(params, math.nan if lr is None else lr, momentum, dampening, weight_decay, nesterov)
+        self.set_grad_none, self.defaults["wd_after_momentum"] = set_grad_none, wd_after_momentum
+        _complete_groups(self.defaults, vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _complete_groups(vars(self).get("defaults", {}), state)
+        super().__setstate__(state)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "lr" not in param_group and math.isnan(self.defaults["lr"]):
+            raise ValueError("FusedSGD has no default learning rate: pass lr=, or give each group its own.")
+        super().add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = _evaluate(closure)
+        decoupled = [(g, g["weight_decay"]) for g in self.param_groups if g["wd_after_momentum"]]
+        try:
+            for group, decay in decoupled:
+                group["weight_decay"] = 0
+                if params := [param for param in group["params"] if param.grad is not None]:
+                    torch._foreach_mul_(params, 1 - group["lr"] * decay)
+            _without_hooks(torch.optim.SGD.step)(self)
+        finally:
+            for group, decay in decoupled:
+                group["weight_decay"] = decay
+        return loss
