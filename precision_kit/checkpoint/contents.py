@@ -1,0 +1,46 @@
+"""What a checkpoint holds for this rank, whoever wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Contents:
+    """The tensors here may be mapped from the file, or be `Pieces`.
+
+    Attributes:
+        parameter_names: The model's key for each of the optimizer's parameters, if the file says.
+        parameter_dtypes: The dtype of each. The weights do not tell it: apex widens its state dicts.
+        scalers: Another tool's loss scalers, under our keys. Ours are in the optimizer's "amp" entry.
+        scaler_key: The entry of `extra` that has nothing more to give once `scalers` are loaded.
+        nested: Whether the model may be one attribute of the saved module, as under Lightning.
+        notes: What a resume from this will lack.
+    """
+
+    model: Mapping[str, Any]
+    optimizer: Any = None
+    optimizer_class: str | None = None
+    parameter_names: list[str | None] | None = None
+    parameter_dtypes: list[torch.dtype] | None = None
+    scheduler: Any = None
+    scheduler_class: str | None = None
+    rng: Any = None
+    step: Any = None
+    epoch: Any = None
+    extra: dict[Any, Any] = field(default_factory=dict)
+    scalers: list[dict[str, Any]] = field(default_factory=list)
+    scaler_key: str | None = None
+    nested: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def amp(self) -> Mapping[str, Any]:
+        """The entry that our optimizers add to their state, or an empty one."""
+        return (self.optimizer.get("amp") if isinstance(self.optimizer, Mapping) else None) or {}
+
+    @property
+    def masters(self) -> Mapping[Any, Any]:
+        return self.amp.get("master_weights", {})

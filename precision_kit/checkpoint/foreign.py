@@ -1,0 +1,111 @@
+"""Checkpoints that other tools wrote, recognised by their keys."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from precision_kit.checkpoint.contents import Contents
+from precision_kit.checkpoint.errors import Refusal, some
+from precision_kit.checkpoint.scalers import read_scalers
+
+_MODEL = ("model", "state_dict", "network_state", "model_state_dict", "model_state", "net", "module")
+_OPTIMIZER = (
+    "optimizer",
+    "optimizer_state",
+    "optimizer_state_dict",
+    "optimizer_states",
+    "last_optimizer_state",
+)
+_SCHEDULER = ("scheduler", "scheduler_state", "scheduler_state_dict", "lr_scheduler", "lr_schedulers")
+_SCALER = (
+    *("amp", "amp_scaler", "scaler", "grad_scaler", "loss_scaler", "scaler_state", "scaler_state_dict"),
+    *("MixedPrecision", "MixedPrecisionPlugin", "native_amp_scaling_state", "amp_scaling_state"),
+)
+_STEP = ("step", "global_step", "iteration")
+
+
+def _is_state_dict(value: Any) -> bool:
+    named = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    return named and any(isinstance(item, Tensor) for item in value.values())
+
+
+def _only(value: Any) -> Any:
+    """Lightning and Megatron keep a list, even of one."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
+
+
+def _take(rest: dict[Any, Any], keys: tuple[str, ...], accepts: Callable[[Any], bool]) -> Any:
+    for key in keys:
+        if accepts(_only(rest.get(key))):
+            return _only(rest.pop(key))
+    return None
+
+
+def _listed_names(optimizer: Mapping[str, Any]) -> list[str | None] | None:
+    """torch keeps names if it was given `named_parameters()`, and its FSDP helpers use them as the keys."""
+    groups = optimizer.get("param_groups", ())
+    listed = [name for group in groups for name in group.get("param_names", group["params"])]
+    return listed if listed and all(isinstance(name, str) for name in listed) else None
+
+
+def _is_optimizer_state(value: Any) -> bool:
+    """Scripts also keep an optimizer's configuration under such keys, which holds no dict or tensor."""
+    if not _is_state(value) or 0 in value:
+        return False
+    return any(isinstance(item, (Mapping, Tensor)) for item in value.values())
+
+
+def _find_optimizer(found: Contents) -> None:
+    rest = found.extra
+    optimizer = _take(rest, _OPTIMIZER, _is_optimizer_state)
+    if optimizer is None:
+        for key in _OPTIMIZER:
+            several: Any = rest.get(key)
+            several = list(several.values()) if _is_state(several) else several
+            if isinstance(several, list) and any(map(_is_optimizer_state, several)):
+                found.notes.append(f"the states of its {len(several)} optimizers are left in extra[{key!r}]")
+        return
+    found.scalers = read_scalers(optimizer)  # fairseq and Megatron keep theirs here.
+    if _is_state(optimizer.get("optimizer")):  # Megatron wraps the real one.
+        rest["optimizer"] = {key: value for key, value in optimizer.items() if key != "optimizer"}
+        optimizer = optimizer["optimizer"]
+    elif found.scalers:
+        rest.setdefault("loss_scale", optimizer.get("loss_scale"))
+        optimizer = {key: value for key, value in optimizer.items() if key != "loss_scale"}
+    found.optimizer, found.parameter_names = optimizer, _listed_names(optimizer)
+
+
+def read_foreign(stored: Any) -> Contents:
+    if isinstance(stored, nn.Module):  # Only a trusted file gives these.
+        return Contents(stored.state_dict())
+    if not isinstance(stored, Mapping):
+        raise Refusal(f"it holds a {type(stored).__name__}, not a checkpoint or a state dict.")
+    rest = dict(stored)
+    model = _take(rest, _MODEL, lambda value: isinstance(value, nn.Module) or _is_state_dict(value))
+    if model is None:
+        if _is_state_dict(stored):
+            return Contents(stored)
+        raise Refusal(
+            f"it holds no weights. They are looked for under {some(map(repr, _MODEL), 7)}, but its keys are "
+            f"{some(map(repr, stored), 8) or 'none'}."
+        )
+    found = Contents(model.state_dict() if isinstance(model, nn.Module) else model, extra=rest)
+    found.nested = "pytorch-lightning_version" in stored
+    _find_optimizer(found)
+    found.scheduler = _take(rest, _SCHEDULER, _is_state)
+    counters = _take(rest, _STEP, _is_number), _take(rest, ("epoch",), _is_number)
+    found.step, found.epoch = (value.item() if hasattr(value, "item") else value for value in counters)
+    for key in _SCALER:
+        if scalers := read_scalers(rest.get(key)):
+            found.scalers, found.scaler_key = scalers, key
+            break
+    return found

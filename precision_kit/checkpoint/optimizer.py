@@ -1,0 +1,268 @@
+"""Checking a saved optimizer against the live one, and then loading it."""
+
+import copy
+import math
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
+from torch.optim import Optimizer
+
+from precision_kit._tensors import is_dtensor
+from precision_kit.checkpoint.capture import parameter_names
+from precision_kit.checkpoint.contents import Contents
+from precision_kit.checkpoint.errors import Refusal, some
+from precision_kit.checkpoint.kinds import IMPLEMENTATION, WITHOUT, check_kind, class_name
+from precision_kit.checkpoint.names import ModelNames
+from precision_kit.checkpoint.pieces import Pieces, Saved, copy_like, fill, fill_precisely, replicate
+from precision_kit.checkpoint.scalers import apex_form
+from precision_kit.checkpoint.weights import WeightsPlan
+from precision_kit.clipping.parameters import weight_of
+from precision_kit.optim.masters import masters_among, optimizer_params
+from precision_kit.optim.state import STATE_VERSION
+
+_SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
+
+
+def _setting(saved: Any, live: Any) -> Any:
+    """A saved hyperparameter. Whether it is a tensor, and where, is the live optimizer's choice."""
+    if isinstance(live, Tensor) and isinstance(saved, (Tensor, float, int)):
+        return torch.as_tensor(saved, dtype=live.dtype, device=live.device).clone()
+    if isinstance(live, float) and isinstance(saved, Tensor):
+        return saved.item()
+    return copy.deepcopy(saved)
+
+
+def _placed(key: str, value: Any, param: Tensor) -> Any:
+    """A copy of one entry of a parameter's state, beside the parameter and sharded as it is."""
+    sharded = isinstance(value, Pieces)
+    if not (sharded or isinstance(value, Tensor)) or (key == "step" and not sharded) or is_lazy(param):
+        return copy.deepcopy(value)
+    if not sharded and type(value) not in (Tensor, Parameter):
+        # A quantized moment, say. It must keep its class, which need not know how to clone itself.
+        return pickle.loads(pickle.dumps(value)).to(param.device)
+    if value.shape == param.shape and (sharded or value.layout == torch.strided) and key != "step":
+        return copy_like(param, value)
+    whole = copy.deepcopy(value).to(param.device) if sharded else value.to(param.device, copy=True)
+    return replicate(whole, param) if is_dtensor(param) and (sharded or whole.dim()) else whole
+
+
+def _dtype_of_moments(state: dict[str, Any]) -> torch.dtype | None:
+    """Where a file does not say what dtype a parameter had, the largest tensor of its state does."""
+    tensors = [value for name, value in state.items() if name != "step" and isinstance(value, Saved)]
+    floats = [value for value in tensors if value.dtype.is_floating_point]
+    largest = max(floats, key=lambda value: (math.prod(value.shape), -value.dtype.itemsize), default=None)
+    return None if largest is None else largest.dtype
+
+
+def _load(
+    optimizer: Optimizer,
+    loaded: dict[str, Any],
+    may_cast: Callable[[Tensor, Tensor], bool] = lambda *_: False,
+) -> set[tuple[torch.dtype, torch.dtype]]:
+    """torch casts all state to its parameter's dtype, even what the optimizer keeps in another. This lets a
+    cast stand only where `may_cast(param, value)`, and returns the dtypes before and after those."""
+    optimizer.load_state_dict(loaded)
+    ids = [key for group in loaded.get("param_groups", ()) for key in group["params"]]
+    casts = set()
+    for key, param in zip(ids, optimizer_params(optimizer), strict=False):
+        state = optimizer.state.get(param, {})
+        for name, value in loaded.get("state", {}).get(key, {}).items():
+            cast = state.get(name)
+            both_tensors = isinstance(cast, Tensor) and isinstance(value, Tensor)
+            if name != "step" and both_tensors and cast.dtype != value.dtype:
+                if may_cast(param, value):
+                    casts.add((value.dtype, cast.dtype))
+                else:
+                    state[name] = value
+    return casts
+
+
+class OptimizerPlan:
+    """Raises if the saved state does not fit. Nothing changes until `apply`.
+
+    Attributes:
+        groups: For each live parameter group, the number of the saved one, or None if it is new.
+        is_standard: Whether the state has torch's layout. Any other is the optimizer's to understand.
+        used_scalers: Whether all of another tool's loss scalers will be loaded.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, names: ModelNames, weights: WeightsPlan, contents: Contents, strict: bool
+    ) -> None:
+        self._optimizer, self._saved, self._notes = optimizer, contents.optimizer, contents.notes
+        self._before, self._params = optimizer.state_dict(), optimizer_params(optimizer)
+        self._masters = contents.masters
+        self.groups: list[int | None] = list(range(len(optimizer.param_groups)))
+        self.used_scalers = False
+        self._amp = self._amp_entry(contents)
+        self._ids: list[Any] = []  # For each live parameter, its key in the saved state or None.
+        self._dtypes: dict[Tensor, torch.dtype | None] = {}  # For each live parameter, the saved one's.
+        self.is_standard = all("param_groups" in state for state in (self._before, self._saved))
+        if not self.is_standard:
+            check_kind("optimizer", optimizer, None, self._before, self._saved)
+            if "param_groups" in self._before:
+                raise Refusal(f"its optimizer state has no 'param_groups'. {WITHOUT.format('optimizer')}")
+            return
+        labels = parameter_names(names, optimizer)
+        if contents.parameter_names is None:
+            self._match_by_position()
+        else:
+            listed = [name and weights.clean_name(name) for name in contents.parameter_names]
+            self._match_by_name(names, listed, labels, strict)
+        for group, number in zip(optimizer.param_groups, self.groups, strict=True):
+            if number is not None:
+                theirs = self._saved["param_groups"][number]
+                check_kind("optimizer", optimizer, contents.optimizer_class, group, theirs)
+        self._check_state(labels)
+        saved_ids = [key for group in self._saved["param_groups"] for key in group["params"]]
+        dtypes = dict(zip(saved_ids, contents.parameter_dtypes or (), strict=False))
+        for key, param in zip(self._ids, self._params, strict=True):
+            self._dtypes[param] = dtypes.get(key) or _dtype_of_moments(self._saved_state(key))
+            if key in self._masters:  # Those of a file without names are known only now.
+                weights.masters[id(weight_of(param))] = self._masters[key]
+
+    def _amp_entry(self, contents: Contents) -> dict[str, Any] | None:
+        """The "amp" entry to load. The masters are filled in place later, so that none is held twice."""
+        saved = {"version": STATE_VERSION, "scaler": None, **contents.amp, "master_weights": {}}
+        live = self._before.get("amp") or {}
+        foreign = [] if saved["scaler"] else contents.scalers
+        if foreign:
+            saved["scaler"] = foreign[0]
+        if len(foreign) > 1 and "loss_scalers" in live:
+            saved["loss_scalers"] = [{**apex_form(scaler), "dynamic": True} for scaler in foreign]
+        ours, theirs = live.get("scaler"), saved["scaler"]
+        count, room = len(saved.get("loss_scalers", foreign)), len(live.get("loss_scalers", [ours]))
+        if ours is not None and ours["min_scale"] < ours["max_scale"]:
+            self.used_scalers = 0 < len(foreign) <= room
+            if theirs is not None and count > room:
+                self._notes.append(f"this run has room for only {room} of its {count} loss scales")
+        elif theirs is not None and theirs["scale"] != (1 if ours is None else ours["scale"]):
+            reason = "scales no loss" if ours is None else "has a static one"
+            self._notes.append(f"its loss scale of {theirs['scale']:g} is not used, as this run {reason}")
+        return copy.deepcopy(saved) if live else None
+
+    def _match_by_position(self) -> None:
+        groups = self._saved["param_groups"]
+        theirs = [len(group["params"]) for group in groups]
+        ours = [len(group["params"]) for group in self._optimizer.param_groups]
+        if theirs != ours:
+            raise Refusal(
+                f"its optimizer has groups of {theirs} parameters, and this one of {ours}. The file has no "
+                f"names for them, so build the optimizer as it was saved. {WITHOUT.format('optimizer')}"
+            )
+        self._ids = [key for group in groups for key in group["params"]]
+
+    def _match_by_name(
+        self, names: ModelNames, listed: list[str | None], labels: list[str | None], strict: bool
+    ) -> None:
+        """Parameters that are not in the model have no names, and are paired in their order."""
+        groups = self._saved["param_groups"]
+        slots = [(number, key) for number, group in enumerate(groups) for key in group["params"]]
+        known = {id(names.parameters[name]): at for at, name in enumerate(listed) if name in names.parameters}
+        unnamed = (at for at, name in enumerate(listed) if name is None)
+        found = [
+            known.get(id(weight_of(param))) if label else next(unnamed, None)
+            for param, label in zip(self._params, labels, strict=True)
+        ]
+        taken = set(found)
+        fresh = [
+            label or "a parameter outside the model"
+            for label, at in zip(labels, found, strict=True)
+            if at is None
+        ]
+        dropped = [
+            name or "a parameter outside the model" for at, name in enumerate(listed) if at not in taken
+        ]
+        problems = [f"its optimizer lacks {some(fresh)}"] if fresh else []
+        problems += [f"this optimizer lacks {some(dropped)}"] if dropped else []
+        if problems and strict:
+            raise Refusal(f"{', and '.join(problems)}. To load the state of the rest, pass strict=False.")
+        self._notes += problems
+        self._ids = [None if at is None else slots[at][1] for at in found]
+        remaining = iter(found)
+        for index, group in enumerate(self._optimizer.param_groups):
+            members = [next(remaining) for _ in group["params"]]
+            sources = {slots[at][0] for at in members if at is not None}
+            if not members and index < len(groups) and not groups[index]["params"]:
+                sources = {index}
+            if len(sources) > 1 or not sources.isdisjoint(self.groups[:index]):
+                raise Refusal(
+                    f"its optimizer groups the parameters of group {index} otherwise, so their settings "
+                    f"cannot be restored. Build the same groups. {WITHOUT.format('optimizer')}"
+                )
+            self.groups[index] = sources.pop() if sources else None
+
+    def _saved_state(self, key: Any) -> dict[str, Any]:
+        return self._saved.get("state", {}).get(key, {})
+
+    def _check_state(self, labels: list[str | None]) -> None:
+        changes = set()
+        for index, (key, param) in enumerate(zip(self._ids, self._params, strict=True)):
+            state, master = self._saved_state(key), self._masters.get(key)
+            for value in (master, *map(state.get, _SHAPED_LIKE_THE_PARAMETER)):
+                if isinstance(value, (Tensor, Pieces)) and not is_lazy(param) and value.shape != param.shape:
+                    raise Refusal(
+                        f"its optimizer state for {labels[index] or f'parameter {index}'} has shape "
+                        f"{tuple(value.shape)}, not {tuple(param.shape)}. Build it as it was saved."
+                    )
+            has_master = weight_of(param) is not param
+            if key is not None and has_master and master is None:
+                changes.add("the fp32 master weights are made anew from its weights")
+            elif master is not None and not has_master:
+                changes.add(f"its fp32 master weights become the model's {param.dtype} weights")
+        self._notes += sorted(changes)
+
+    def _state_dict(self) -> dict[str, Any]:
+        saved = self._saved
+        live_ids = [key for group in self._before["param_groups"] for key in group["params"]]
+        all_state = saved.get("state", {})
+        ids = {key for group in saved["param_groups"] for key in group["params"]}
+        state = {key: copy.deepcopy(value) for key, value in all_state.items() if key not in ids}
+        for live_id, key, param in zip(live_ids, self._ids, self._params, strict=True):
+            if key in all_state:
+                state[live_id] = {name: _placed(name, value, param) for name, value in all_state[key].items()}
+        groups = []
+        for group, number in zip(self._before["param_groups"], self.groups, strict=True):
+            theirs = {} if number is None else saved["param_groups"][number]
+            own = ("params", "param_names", *IMPLEMENTATION)
+            groups.append(
+                {**group, **{k: _setting(v, group.get(k)) for k, v in theirs.items() if k not in own}}
+            )
+            if "step" in theirs and class_name(self._optimizer) in ("Adam", "AdamW"):
+                for key in state.keys() & group["params"]:  # apex's FusedAdam counts steps by group.
+                    state[key].setdefault("step", torch.tensor(float(theirs["step"]), device="cpu"))
+        rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups", "amp")}
+        return {**copy.deepcopy(rest), "state": state, "param_groups": groups}
+
+    def apply(self) -> None:
+        if self.is_standard:
+            state = self._state_dict()
+        else:
+            state = copy.deepcopy({key: value for key, value in self._saved.items() if key != "amp"})
+        state = state if self._amp is None else {**state, "amp": self._amp}
+        casts = _load(self._optimizer, state, lambda param, value: value.dtype == self._dtypes[param])
+        self._notes += sorted(f"the optimizer's state is cast from {old} to {new}" for old, new in casts)
+
+    def undo(self) -> None:
+        _load(self._optimizer, self._before)
+
+    def settle(self) -> None:
+        """Our optimizers note the model's BatchNorm statistics and weights when they load, so load again
+        once those are in place. This copies nothing."""
+        if self._amp is not None:
+            _load(self._optimizer, self._optimizer.state_dict())
+
+
+def restore_masters(optimizer: Optimizer, weights: WeightsPlan) -> None:
+    """Give each live master all the precision that the file has, as a master or as an fp32 weight."""
+    for master in masters_among(optimizer_params(optimizer)):
+        live = weight_of(master)
+        weight, wide = weights.weights.get(id(live)), weights.masters.get(id(live))
+        if weight is not None and wide is not None and weight.dtype != live.dtype:
+            fill_precisely(master, weight, wide)
+        elif (best := weight if wide is None else wide) is not None:
+            fill(master, best)

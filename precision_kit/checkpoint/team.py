@@ -1,0 +1,202 @@
+"""Steps that succeed or fail on all ranks together.
+
+The ranks talk through the process group's key-value store, not through collectives. So a wait can end
+with an explanation and leave the group usable, and a slow disk cannot trip NCCL's watchdog.
+"""
+
+import datetime
+import io
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from precision_kit._checks import check_number
+from precision_kit.checkpoint.errors import CheckpointError, DamagedError, Refusal, some
+from precision_kit.distributed import get_rank, get_world_size
+
+Timeout = float | datetime.timedelta | None
+
+_VALUE_BYTES = 4 << 20  # TCPStore refuses a value of over 8 MiB.
+_WORK_SECONDS = 3600.0
+_HINT_SECONDS = 60.0
+_RULE = "Under a process group every rank must make this call. To act on one rank, pass collective=False."
+
+logger = logging.getLogger(__name__)
+
+
+class _Failure(NamedTuple):
+    message: str
+    damaged: bool
+
+
+def _default_store() -> "dist.Store":
+    return dist.distributed_c10d._get_default_store()
+
+
+class Team:
+    """The ranks that take part in one call: all of them, or this process alone.
+
+    Args:
+        call: What is being done, in words that follow "Cannot". It must be the same on every rank.
+    """
+
+    def __init__(self, call: str, collective: bool, timeout: Timeout) -> None:
+        if not isinstance(collective, bool):
+            raise TypeError(f"collective must be True or False, got {collective!r}.")
+        if isinstance(timeout, datetime.timedelta):
+            timeout = timeout.total_seconds()
+        if timeout is not None:
+            timeout = check_number("timeout", timeout, lambda x: x > 0, "a positive number of seconds")
+        self.call, self.collective, self._timeout, self._steps = call, collective, timeout, 0
+        self.rank, self.size = (get_rank(), get_world_size()) if collective else (0, 1)
+
+    def run(self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]] | None = None) -> Any:
+        """Run `work` on every rank, then `decide` on rank 0 with the results. Returns this rank's answer."""
+        if self.size == 1:
+            result = self._named(work)
+            return None if decide is None else self._named(decide, [result])[0]
+        errors: list[Exception] = []
+
+        def attempt(function: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return self._named(function, *args)
+            except Exception as error:
+                errors.append(error)
+                message = f"Rank {self.rank} failed, so all ranks stop. {type(error).__name__}: {error}"
+                return _Failure(message, isinstance(error, DamagedError))
+
+        def answer(messages: list[Any]) -> Sequence[Any]:
+            outcome = self._first_failure(messages)
+            if outcome is None and decide is not None:
+                outcome = attempt(decide, [result for _, _, result in messages])
+            return [outcome] * self.size if outcome is None or isinstance(outcome, _Failure) else outcome
+
+        result = attempt(work)
+        try:
+            reply = self._exchange((self.call, self._steps, result), answer)
+        except TimeoutError:
+            if errors:
+                raise errors[0] from None
+            raise
+        self._steps += 1
+        if not isinstance(reply, _Failure):
+            return reply
+        if errors and isinstance(errors[0], DamagedError) == reply.damaged:
+            raise errors[0]
+        raise (DamagedError if reply.damaged else CheckpointError)(reply.message)
+
+    def share(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on rank 0 once all ranks are here, and return its result on each."""
+        return self.run(lambda: None, lambda _: [work()] * self.size)
+
+    def _named(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Refusal as refusal:
+            raise CheckpointError(f"Cannot {self.call}: {refusal}") from refusal.__cause__
+
+    def _first_failure(self, messages: list[Any]) -> _Failure | None:
+        for rank, (call, steps, _) in enumerate(messages):
+            if (call, steps) != (self.call, self._steps):
+                return _Failure(f"Rank 0 is to {self.call}, but rank {rank} is to {call}. {_RULE}", False)
+        failures = [result for _, _, result in messages if isinstance(result, _Failure)]
+        return max(failures, key=lambda failure: failure.damaged, default=None)  # Damage explains the rest.
+
+    def _seconds(self, store: "dist.Store") -> float:
+        if self._timeout is not None:
+            return self._timeout
+        # Ranks that went on are waiting in a collective, and its timeout would end the job unexplained.
+        arrival = 0.9 * store.timeout.total_seconds()  # type: ignore[attr-defined]
+        return max(arrival, _WORK_SECONDS) if self._steps else arrival
+
+    def _wait(self, ready: Callable[[], bool], seconds: float) -> bool:
+        start, hinted = time.monotonic(), self._steps > 0
+        while not ready():
+            if (waited := time.monotonic() - start) > seconds:
+                return False
+            if waited > _HINT_SECONDS and not hinted:
+                hinted = True
+                logger.warning("Still waiting for other ranks to %s. %s", self.call, _RULE)
+            time.sleep(min(0.001 + waited / 10, 0.5))
+        return True
+
+    def _exchange(self, message: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        """Gather the messages on rank 0 and scatter its answers, or raise TimeoutError on all who came."""
+        root = _default_store()
+        if not self.rank and not _Meeting.swept:
+            _Meeting(root).end("stale")
+            _Meeting.swept = True
+        meeting, seconds, ranks = _Meeting(root), self._seconds(root), range(self.size)
+        store, arrivals = meeting.store, [f"from/{rank}" for rank in ranks]
+        meeting.put(arrivals[self.rank], message)
+        if self.rank:
+            self._wait(meeting.is_over, seconds)
+        elif (
+            self._wait(lambda: store.check(arrivals) or meeting.is_over(), seconds) and not meeting.is_over()
+        ):
+            for rank, reply in enumerate(answer([meeting.get(key) for key in arrivals])):
+                meeting.put(f"to/{rank}", reply)
+            meeting.end("done")
+        if (outcome := meeting.end("timeout")) == "stale":
+            return self._exchange(message, answer)
+        if outcome == "timeout":
+            absent = some(rank for rank in ranks if not store.check([arrivals[rank]])) or 0
+            cause = "did not finish. Pass a longer timeout=." if self._steps else f"did not join. {_RULE}"
+            raise TimeoutError(f"Cannot {self.call}: within {seconds:g} s, rank {absent} {cause}")
+        reply = meeting.get(f"to/{self.rank}")
+        meeting.remove(arrivals[self.rank], f"to/{self.rank}")
+        store.add("left", 1)
+        # Rank 0 may be the store's host, so it must not exit before the others have read their answers.
+        if not self.rank and self._wait(lambda: store.add("left", 0) == self.size, seconds):
+            store.delete_key("left")
+            store.delete_key("outcome")
+        return reply
+
+
+class _Meeting:
+    """The keys of one exchange. The store counts the meetings, so ranks that missed one stay in step.
+
+    Attributes:
+        swept: Whether this process has ended the meeting that it found open. torchrun's store outlives
+            its workers, so that one may hold the messages of killed ranks.
+    """
+
+    swept = False
+
+    def __init__(self, root: "dist.Store") -> None:
+        self._counter = dist.PrefixStore("precision_kit/checkpoint", root)
+        self._number = int(self._counter.compare_set("meeting", "", "0"))
+        self.store = dist.PrefixStore(str(self._number), self._counter)
+
+    def put(self, key: str, value: Any) -> None:
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        data = buffer.getvalue()
+        starts = range(0, len(data), _VALUE_BYTES)
+        for index, start in enumerate(starts):
+            self.store.set(f"{key}/{index}", data[start : start + _VALUE_BYTES])  # type: ignore[arg-type]
+        self.store.set(key, str(len(starts)))
+
+    def _parts(self, key: str) -> list[str]:
+        return [f"{key}/{index}" for index in range(int(self.store.get(key)))]
+
+    def get(self, key: str) -> Any:
+        data = b"".join(map(self.store.get, self._parts(key)))
+        return torch.load(io.BytesIO(data), "cpu", weights_only=False)  # From a rank of this job, not a file.
+
+    def remove(self, *keys: str) -> None:
+        for key in keys:
+            for part in (*self._parts(key), key):
+                self.store.delete_key(part)
+
+    def is_over(self) -> bool:
+        return self.store.check(["outcome"])
+
+    def end(self, outcome: str) -> str:
+        """Propose an outcome, and return the first that any rank proposed."""
+        self._counter.compare_set("meeting", str(self._number), str(self._number + 1))
+        return self.store.compare_set("outcome", "", outcome).decode()

@@ -1,0 +1,120 @@
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import precision_kit as pk
+
+
+def save(manager, *steps):
+    model = nn.Linear(1, 1)
+    for step in steps:
+        model.weight.data.fill_(step)
+        manager.save(step, model=model, epoch=1)
+
+
+def load(manager, step=None):
+    model = nn.Linear(1, 1)
+    result = manager.load(step, model=model)
+    assert model.weight.item() == result.step
+    return result.step
+
+
+def test_an_empty_or_absent_directory_is_a_fresh_start(tmp_path):
+    for directory in (tmp_path, tmp_path / "not" / "yet"):
+        manager = pk.CheckpointManager(directory)
+        assert manager.load(model=nn.Linear(1, 1)) is None and manager.latest_step is None
+        with pytest.raises(ValueError, match="mode must be"):
+            manager.load(model=nn.Linear(1, 1), mode="test")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(1, [10**9]), (3, [9, 10, 10**9]), (None, [0, 9, 10, 10**9])])
+def test_the_newest_are_kept(tmp_path, keep, kept):
+    manager = pk.CheckpointManager(tmp_path / "run", keep)
+    save(manager, 0, 9, 10, 10**9)
+    assert manager.steps == kept and len(os.listdir(tmp_path / "run")) == len(kept)
+    assert load(manager) == manager.latest_step == 10**9
+    assert load(manager, kept[0]) == kept[0]
+    with pytest.raises(FileNotFoundError, match="no step 5"):
+        load(manager, 5)
+
+
+def test_only_its_own_leftovers_are_touched(tmp_path):
+    token = "0123456789abcdef"
+    theirs = [
+        "best.pt",
+        "step-1.pt",
+        "step-000000001.pt",
+        "step-00000001.pt.bak",
+        f".best.pt.{token}.partial",
+    ]
+    for name in [*theirs, f".step-00000007.pt.{token}.partial"]:
+        (tmp_path / name).touch()
+    for name in (f"step-00000008.pt/shards-{token}/rank-00000.pt", "step-00000009.pt/notes.txt"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    manager = pk.CheckpointManager(tmp_path, keep=1)
+    assert manager.load(model=nn.Linear(1, 1)) is None
+    assert len(os.listdir(tmp_path)) == 8  # A reader leaves alone what a writer may be working on.
+    save(manager, 10, 11)
+    assert set(os.listdir(tmp_path)) == {*theirs, "step-00000009.pt", "step-00000011.pt"}
+
+
+def test_a_failed_save_deletes_nothing(tmp_path):
+    manager = pk.CheckpointManager(tmp_path, keep=1)
+    save(manager, 1)
+    with pytest.raises(pk.CheckpointError):
+        manager.save(2, model=nn.Linear(1, 1), extra={"bad": object()})
+    assert load(manager) == 1
+
+
+def test_a_damaged_newest_step_is_passed_over_and_does_not_count_as_kept(tmp_path):
+    manager = pk.CheckpointManager(tmp_path, keep=2)
+    save(manager, 10, 20)
+    os.truncate(manager.path(20), 500)
+    with pytest.raises(pk.CheckpointError, match="truncated"):
+        load(manager, 20)
+    with pytest.warns(UserWarning, match="Step 20 is damaged"):
+        assert load(manager) == manager.latest_step == 10
+    save(manager, 21)
+    assert manager.steps == [10, 21]
+
+
+def test_damage_to_all_is_not_a_fresh_start(tmp_path):
+    manager = pk.CheckpointManager(tmp_path)
+    save(manager, 1)
+    manager.path(1).write_bytes(b"")
+    with pytest.raises(pk.CheckpointError, match=r"All steps .* are damaged"):
+        load(manager)
+
+
+def test_a_step_that_is_too_new_or_does_not_fit_is_not_passed_over(tmp_path):
+    manager = pk.CheckpointManager(tmp_path)
+    save(manager, 1)
+    manager.save(2, model=nn.Linear(2, 2))
+    with pytest.raises(pk.CheckpointError, match=r"step-00000002\.pt.*does not fit"):
+        load(manager)
+    torch.save({"precision_kit_format": 2}, manager.path(2))
+    with pytest.raises(pk.CheckpointError, match="upgrade"):
+        load(manager)
+
+
+def test_going_back_keeps_the_new_step_and_warns_of_the_later_ones(tmp_path):
+    manager = pk.CheckpointManager(tmp_path, keep=1)
+    save(manager, 30)
+    with pytest.warns(UserWarning, match="also holds step 30"):
+        save(manager, 5)
+    assert manager.steps == [5, 30]
+
+
+def test_bad_arguments(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match="is a file"):
+        pk.CheckpointManager(tmp_path / "file")
+    with pytest.raises(ValueError, match="keep must be at least 1"):
+        pk.CheckpointManager(tmp_path, keep=0)
+    for step, error in ((-1, ValueError), (None, TypeError), (True, TypeError)):
+        with pytest.raises(error, match="step must be"):
+            pk.CheckpointManager(tmp_path).save(step, model=nn.Linear(1, 1))

@@ -1,0 +1,75 @@
+"""Files of format version 1 must load for good. Never write these fixtures again: add others beside them.
+
+They hold `run` after one step of SGD at rate 0.5 with momentum, in which every gradient was 2**-12.
+"""
+
+import argparse
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import precision_kit as pk
+from tests.checkpoint.runs import assert_same
+from tests.checkpoint.test_ranks import whole
+from tests.helpers import ROOT
+from tests.ranks import run_ranks
+
+DATA = ROOT / "tests" / "data" / "checkpoints-v1"
+WEIGHT = torch.arange(1.0, 7.0).view(3, 2)
+
+
+def run(layout, device="cpu"):
+    model = nn.Sequential(*(nn.Linear(2, 3, bias=False, device=device) for _ in range(2))).half()
+    model.register_buffer("seen", torch.zeros(1, device=device))
+    if layout in ("fsdp", "experts"):
+        fully_shard(model[0], mesh=init_device_mesh(torch.device(device).type, (dist.get_world_size(),)))
+    if layout == "experts":
+        pk.mark_experts(model[1])
+    optimizer = pk.AmpOptimizer(torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9), model)
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+    }
+
+
+def extra(rank):
+    return {"best": np.float32(0.25), "args": argparse.Namespace(sizes=np.int64(3)), "rank": rank}
+
+
+def check(name, layout, device="cpu"):
+    loaded, rank = run(layout, device), pk.get_rank()
+    result = pk.load_checkpoint(DATA / f"{name}.pt", **loaded)
+    assert_same((result.step, result.epoch, result.extra), (1, 0, extra(rank)))
+    state, own = whole(loaded), 10 * rank if name == "experts" else 0
+    masters = [WEIGHT - 2**-13, WEIGHT + own - 2**-13]
+    assert_same(list(state["model"].values()), [torch.tensor([float(rank)]), *(m.half() for m in masters)])
+    assert_same(state["optimizer"]["amp"]["master_weights"], dict(enumerate(masters)))
+    momentum = {"momentum_buffer": torch.full((3, 2), 2.0**-12)}
+    assert_same(state["optimizer"]["state"], {0: momentum, 1: momentum})
+    scaler = state["optimizer"]["amp"]["scaler"]
+    assert (scaler["scale"], scaler["_growth_tracker"]) == (2**16, 1)
+    assert (loaded["optimizer"].param_groups[0]["lr"], loaded["scheduler"].last_epoch) == (0.25, 1)
+    drawn = random.random(), np.random.rand(), torch.rand(1).item()
+    pk.seed_everything(7 + rank)
+    assert drawn == (random.random(), np.random.rand(), torch.rand(1).item())
+
+
+@pytest.mark.parametrize("name", ["single", "ddp", "fsdp"])
+def test_in_one_process(name):
+    check(name, "single")
+
+
+def check_all(device):
+    for name in ("ddp", "fsdp", "experts"):
+        check(name, name, device)
+
+
+def test_on_two_ranks():
+    run_ranks(2, check_all)
