@@ -1,0 +1,151 @@
+"""`precision-kit audit`: compile every kernel for each architecture, and judge what the compiler made."""
+
+import argparse
+import concurrent.futures
+import functools
+import importlib.util
+import multiprocessing
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from precision_kit.kernels import BLOCK, FLOAT_DTYPES, tiles
+
+if TYPE_CHECKING:
+    from precision_kit.kernels.gpu.compile_only import Compiled
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+_INT8_TENSOR_CORES = re.compile(r"mma\S*(\.s8\.s8|kind::i8)")
+_ASYNC_COPY = re.compile(r"cp\.async\.(cg|bulk\.tensor)")  # 16 bytes a thread, or TMA.
+_WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64)")
+# Scales are loaded as single 32-bit words. Anything narrower is input, as is any asynchronous copy.
+_NARROW_LOAD = re.compile(r"cp\.async\.ca|ld\.global\S*\.b(8|16)\b")
+
+
+class Finding(NamedTuple):
+    """One line of the report."""
+
+    kernel: str
+    variant: str
+    registers: int | None
+    shared_bytes: int | None
+    faults: list[str]
+
+
+def faults_of(launch: "Compiled", arch: int) -> list[str]:
+    """What would make a compiled kernel slow on `sm_<arch>`, or keep it from launching."""
+    faults = []
+    if launch.spill_bytes:
+        faults.append(f"spills {launch.spill_bytes} bytes")
+    if launch.shared_bytes > tiles.SHARED_MEMORY[arch]:
+        faults.append(f"needs more than the {tiles.SHARED_MEMORY[arch]} bytes of shared memory")
+    if "gemm" in launch.kernel:
+        if not _INT8_TENSOR_CORES.search(launch.ptx):
+            faults.append("no int8 tensor cores")
+        if not _ASYNC_COPY.search(launch.ptx):
+            faults.append("no async copies")
+    elif not _WIDE_LOAD.search(launch.ptx) or (
+        "finish" not in launch.kernel and _NARROW_LOAD.search(launch.ptx)
+    ):
+        faults.append("narrow loads")
+    return faults
+
+
+def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Every shipped configuration, as a call of the launcher that the layers use."""
+    from precision_kit.kernels.gpu import gemm, rows, two_pass
+
+    for row_tile in tiles.row_tiles(arch, dtype):
+        x = torch.empty(2, row_tile.blocks * BLOCK, dtype=dtype)
+        yield str(row_tile), functools.partial(rows.quantize, x, True, row_tile, 128)
+    x = torch.empty(256, 1024, dtype=dtype)
+    codes, scale, bias = (
+        torch.empty(256, 1024, dtype=torch.int8),
+        torch.empty(256),
+        torch.empty(256, dtype=dtype),
+    )
+    yield "by row", functools.partial(two_pass.quantize, x, True, False)
+    yield "transposing", functools.partial(two_pass.quantize, x.t(), True, False)
+    if dtype != torch.float32:
+        yield "both ways", functools.partial(two_pass.quantize_both, x, True)
+    yield "", functools.partial(rows.dequantize, codes, scale, 1024, True, dtype)
+    for tile in tiles.gemm_tiles(arch):
+        yield str(tile), functools.partial(gemm.matmul, codes, scale, codes, scale, bias, dtype, tile, 128)
+
+
+def audit(arch: int, dtype: torch.dtype) -> list[Finding]:
+    """Compile and judge every kernel for one architecture and one dtype of input and output."""
+    from precision_kit.kernels.gpu.compile_only import compile_only
+    from precision_kit.kernels.tuning import failure_of
+
+    findings, seen = [], set()
+    for variant, call in _calls(arch, dtype):
+        with compile_only(arch) as launches:
+            failure = failure_of(call)
+        for launch in launches:
+            if launch not in seen:
+                seen.add(launch)
+                usage = launch.registers, launch.shared_bytes
+                findings.append(Finding(launch.kernel, variant, *usage, faults_of(launch, arch)))
+        if failure:
+            findings.append(Finding("?", variant, None, None, [f"does not compile: {failure}"]))
+    return findings
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="precision-kit audit",
+        description="Compile every kernel in every shipped configuration, without a GPU. Fails on a spill, "
+        "too much shared memory, a GEMM without int8 tensor cores or async copies, or narrow loads.",
+    )
+    archs = list(tiles.SHARED_MEMORY)
+    parser.add_argument("--arch", nargs="+", type=int, choices=archs, default=archs, help="default: all")
+    parser.add_argument(
+        "--dtype", nargs="+", choices=list(_DTYPES), default=list(_DTYPES), help="default: all"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 6), help="processes to compile in"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.jobs < 1:
+        parser.error(f"--jobs is {arguments.jobs}: it must be 1 or more")
+    return arguments
+
+
+def _results(cases: list[tuple[int, torch.dtype]], jobs: int) -> Iterator[list[Finding]]:
+    if jobs == 1 or len(cases) == 1:
+        yield from (audit(*case) for case in cases)
+        return
+    with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(audit, *zip(*cases, strict=True))
+
+
+def main(argv: Sequence[str]) -> int:
+    """Print the audit. The status is 0 if it is clean, 1 if not, and 2 if it cannot run."""
+    arguments = _parse(argv)
+    if importlib.util.find_spec("triton") is None:
+        print("The audit needs Triton, which comes with CUDA builds of torch: pip install triton")
+        return 2
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        print("The audit compiles kernels, and the interpreter does not: unset TRITON_INTERPRET.")
+        return 2
+
+    cases = [(arch, _DTYPES[name]) for arch in arguments.arch for name in arguments.dtype]
+    print(f"Triton {triton.__version__}. Kernels are compiled, not run.")
+    total = failed = 0
+    for (arch, dtype), findings in zip(cases, _results(cases, arguments.jobs), strict=True):
+        print(f"\n{f'sm_{arch}, {dtype}':<50}{'registers':>10}{'shared':>8}")
+        for finding in findings:
+            verdict = "FAIL: " + "; ".join(finding.faults) if finding.faults else "ok"
+            usage = f"{finding.registers or 0:>10}{finding.shared_bytes or 0:>8}"
+            print(f"  {finding.kernel:<22}{finding.variant:<26}{usage}  {verdict}", flush=True)
+        total += len(findings)
+        failed += sum(bool(finding.faults) for finding in findings)
+    print(f"\n{total} kernels: {f'{failed} failed' if failed else 'all clean'}.")
+    return 1 if failed else 0

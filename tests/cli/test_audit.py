@@ -1,0 +1,84 @@
+import dataclasses
+
+import pytest
+import torch
+
+from precision_kit import cli
+from precision_kit.cli import audit
+from precision_kit.kernels import tiles
+from tests.helpers import run_python
+
+pytest.importorskip("triton")
+
+KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish"
+
+
+# Every architecture and every dtype, in 7 of the 18 pairs that the command takes by default.
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [(80, "bfloat16"), (86, "float32"), (89, "float16"), (90, "bfloat16"), (90, "float32"), (100, "float16"),
+     (120, "bfloat16")],
+)  # fmt: skip
+def test_the_audit_is_clean(capsys, request, arch, dtype):
+    if arch == 100 and tiles.triton_version() < (3, 6):
+        request.applymarker(pytest.mark.xfail(reason="Triton 3.5 spills 32 bytes of a quantizer on sm_100"))
+    status = cli.main(["audit", "--arch", str(arch), "--dtype", dtype])
+    report = capsys.readouterr().out
+    assert status == 0 and "all clean" in report, report
+    assert all(f"  {kernel}_kernel" in report for kernel in KERNELS)
+    assert all(
+        str(tile) in report
+        for tile in (*tiles.gemm_tiles(arch), *tiles.row_tiles(arch, getattr(torch, dtype)))
+    )
+
+
+def test_bad_kernels_fail_it(capsys, monkeypatch):
+    from precision_kit.kernels.gpu import gemm, two_pass
+
+    codes, scale = torch.empty(256, 1024, dtype=torch.int8), torch.empty(256)
+
+    def product(*tile):
+        return lambda: gemm.matmul(codes, scale, codes, scale, None, torch.float16, tiles.GemmTile(*tile), 1)
+
+    calls = {
+        "spills": product(128, 256, 64, 4, 2, "plain", 2),
+        "shared memory": product(64, 64, 256, 4, 6),
+        "no async copies": product(16, 32, 64, 2, 1),
+        "does not compile": product(16, 24, 64, 2, 2),
+        "narrow loads": lambda: two_pass.quantize(torch.empty(64, 65, dtype=torch.float16), True, False),
+    }
+    monkeypatch.setattr(audit, "_calls", lambda arch, dtype: calls.items())
+    assert cli.main(["audit", "--arch", "86", "--dtype", "float16"]) == 1
+    report = capsys.readouterr().out
+    assert all(any(line.count(fault) == 2 for line in report.splitlines()) for fault in calls), report
+    assert "6 kernels: 6 failed" in report
+
+
+def test_a_gemm_without_int8_tensor_cores_fails_it():
+    from precision_kit.kernels.gpu import rows
+    from precision_kit.kernels.gpu.compile_only import compile_only
+
+    with compile_only(90) as launches:
+        rows.quantize(
+            torch.empty(2, 64, dtype=torch.bfloat16), True, tiles.row_tiles(90, torch.bfloat16)[0], 1
+        )
+    assert audit.faults_of(dataclasses.replace(launches[0], kernel="gemm"), 90) == ["no int8 tensor cores"]
+
+
+def test_in_several_processes():
+    result = run_python("-m", "precision_kit", "audit", "--arch", 89, 89, "--dtype", "float16", "--jobs", 2)
+    assert result.stdout.count("sm_89") == 2
+
+
+@pytest.mark.parametrize("arguments", [["--arch", "75"], ["--dtype", "int8"], ["--jobs", "0"]])
+def test_bad_arguments(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["audit", *arguments])
+    assert arguments[1] in capsys.readouterr().err
+
+
+def test_it_cannot_pass_without_compiling(capsys, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert cli.main(["audit"]) == 2 and "unset TRITON_INTERPRET" in capsys.readouterr().out
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert cli.main(["audit"]) == 2 and "needs Triton" in capsys.readouterr().out
