@@ -1,0 +1,40 @@
+"""Installed outside the checkout, the package runs the README's example."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+from tests.test_docs import python_blocks
+
+PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")  # torch comes from the running environment.
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_example_runs_from_an_installed_copy(source, tmp_path):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "precision_kit", project / "precision_kit", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":  # By way of the source distribution, so that it is checked too.
+        run_python("-m", "build", "--no-isolation", project, cwd=tmp_path)
+        (requirement,) = project.glob("dist/*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], ["-c", "commit.gpgsign=false", "commit", "-m", "Test"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        requirement = f"git+{project.as_uri()}"
+    run_python(*PIP, "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)
+
+    def files(package):
+        return {path.relative_to(package) for path in package.rglob("*") if path.suffix in (".py", ".typed")}
+
+    assert files(site / "precision_kit") == files(ROOT / "precision_kit")
+    assert (site / "precision_kit" / "py.typed").exists()
+    assert (site / "bin" / "precision-kit").exists()
+    script = "\n".join([*python_blocks(ROOT / "README.md"), "print(pk.__file__)"])
+    output = run_python("-c", script, cwd=tmp_path, env={"PYTHONPATH": str(site)}).stdout
+    assert output.splitlines()[-1] == str(site / "precision_kit" / "__init__.py")
+    assert (tmp_path / "model.safetensors").exists()
