@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from precision_kit._warnings import PrecisionKitWarning
 from precision_kit.checkpoint import (
     CheckpointError,
     CheckpointManager,
@@ -68,6 +69,7 @@ __all__ = [
     "MetricLogger",
     "NonFiniteGradientsError",
     "OverflowReport",
+    "PrecisionKitWarning",
     "SmoothedValue",
     "all_gather",
     "apply_to_sample",

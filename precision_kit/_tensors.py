@@ -15,16 +15,6 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def inside_func_transform() -> bool:
-    """Whether `vmap`, `grad` or another transform of `torch.func` is running. torch has no public test."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: run `callback` when this backward pass ends. torch has no public way."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]

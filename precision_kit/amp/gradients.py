@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import is_dtensor, multiply_, send
+from precision_kit._warnings import warn_caller
 from precision_kit.clipping.layout import plan_layout
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.clipping.total import measure_gradients

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from precision_kit._checks import check_number, warn_caller
+from precision_kit._checks import check_number
 from precision_kit._modules import check_module
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import apply_registrations
 from precision_kit.amp.model import add_casts, cast_weights, is_initialized
 from precision_kit.amp.optimizer import Stash, check_optimizer

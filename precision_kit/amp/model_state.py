@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._warnings import warn_caller
 
 # For each model: empty tensors that share the version counters of the copies it last gave out.
 _given_out: "weakref.WeakKeyDictionary[nn.Module, list[tuple[Tensor, int]]]" = weakref.WeakKeyDictionary()

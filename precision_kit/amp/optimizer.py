@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import copy_, outside_autocast, send
+from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import disable_casts
 from precision_kit.amp.gradients import Accumulation
 from precision_kit.amp.options import UsageError

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._warnings import warn_caller
 from precision_kit.optim.scaler import check_scale
 
 

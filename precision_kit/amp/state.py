@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from precision_kit._checks import warn_caller
+from precision_kit._warnings import warn_caller
 from precision_kit.amp.options import Options, UsageError
 from precision_kit.amp.scalers import Scaler
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import is_dtensor
+from precision_kit._warnings import warn_caller
 from precision_kit.checkpoint.errors import Refusal, some
 from precision_kit.checkpoint.kinds import class_name
 from precision_kit.checkpoint.names import ModelNames

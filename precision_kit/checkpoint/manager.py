@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_kit._checks import warn_caller
 from precision_kit._files import leftover_of
+from precision_kit._warnings import warn_caller
 from precision_kit.checkpoint import shards
 from precision_kit.checkpoint.capture import checked_counter
 from precision_kit.checkpoint.errors import CheckpointError, DamagedError, some

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import is_dtensor
+from precision_kit._warnings import warn_caller
 from precision_kit.checkpoint import files, shards
 from precision_kit.checkpoint.capture import Experts, capture, expert_positions
 from precision_kit.checkpoint.digests import digest, tensor_digest

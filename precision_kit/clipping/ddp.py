@@ -12,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_kit._modules import check_module
-from precision_kit._tensors import after_backward, buckets, copy_, is_dtensor, outside_autocast, send
+from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, send
+from precision_kit._torch_private import after_backward
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks, module_mark
 from precision_kit.samples import tensors_in
 

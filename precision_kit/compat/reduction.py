@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from precision_kit._tensors import after_backward, buckets, copy_, outside_autocast
+from precision_kit._tensors import buckets, copy_, outside_autocast
+from precision_kit._torch_private import after_backward
 from precision_kit.distributed import collective_device
 from precision_kit.samples import tensors_in
 

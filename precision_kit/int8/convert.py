@@ -3,13 +3,13 @@
 import collections
 import itertools
 import numbers
-import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module
+from precision_kit._warnings import warn_caller
 from precision_kit.int8.bypass import bypassed_layers
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.fast_paths import close_fast_paths, reopen_fast_paths
@@ -59,11 +59,10 @@ def convert_to_int8(
     reasons = select(names, include, exclude, min_features)
     bypassed = bypassed_layers(names)
     if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
-        warnings.warn(
+        warn_caller(
             f"include selects {len(forced)} layer(s), such as {forced[0]!r}, whose parent seems to use the "
             "weight without calling the layer. Their products would stay in float: check with "
-            "int8_error_report, or exclude them.",
-            stacklevel=2,
+            "int8_error_report, or exclude them."
         )
     for module, reason in reasons.items():
         if reason is None and (kind := kind_of(module)):
@@ -74,7 +73,7 @@ def convert_to_int8(
         counts = collections.Counter(report.skipped.values()).most_common(5)
         why = "; ".join(f"{reason} ({count})" for reason, count in counts)
         why = why or f"{type(model).__name__} has no Linear, Conv1D or MultiheadAttention layer"
-        warnings.warn(f"convert_to_int8 converted nothing: {why}.", stacklevel=2)
+        warn_caller(f"convert_to_int8 converted nothing: {why}.")
     return report
 
 
@@ -95,9 +94,7 @@ def convert_int8_model_to_inference_mode(model: Model, dtype: torch.dtype | None
         layer._check_freezable(f"The layer {name!r}")
     modules: list[Any] = [m for m in model.modules() if _prepares(m) or _weight_dtype(m) == torch.int8]
     if not modules:
-        warnings.warn(
-            "The model has no int8 layer, and is unchanged: call convert_to_int8 first.", stacklevel=2
-        )
+        warn_caller("The model has no int8 layer, and is unchanged: call convert_to_int8 first.")
     for module in modules:
         original = dtype or _float_dtype(module, modules, model)
         prepared = "int8_original_dtype" in vars(module) and _weight_dtype(module) in (None, torch.int8)
@@ -138,7 +135,7 @@ def convert_to_float(model: Model) -> Model:
                 "Load its state dict into a float model instead."
             )
     if not layers:
-        warnings.warn("The model has no int8 layer of precision_kit's, and is unchanged.", stacklevel=2)
+        warn_caller("The model has no int8 layer of precision_kit's, and is unchanged.")
     for layer in layers.values():
         to_float(layer)
     reopen_fast_paths(model, layers.values())

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit._modules import check_module, names_by_module
+from precision_kit._warnings import warn_caller
 from precision_kit.int8 import file_format
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.convert import Model, int8_layers
@@ -128,10 +128,9 @@ def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None
         _copy_in(root, contents.state)
     close_fast_paths(root, layers.keys())
     if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in layers]):
-        warnings.warn(
+        warn_caller(
             f"The file holds {_listed(extra)} in float, and this model runs them in int8, so its outputs "
-            "will differ from the saved model's: load into a model that has not been converted.",
-            stacklevel=2,
+            "will differ from the saved model's: load into a model that has not been converted."
         )
     _warn_of_meta_attributes(root)
     return model
@@ -278,8 +277,7 @@ def _warn_of_meta_attributes(model: nn.Module) -> None:
         if isinstance(value, Tensor) and value.is_meta
     ]
     if left:
-        warnings.warn(
+        warn_caller(
             f"Still on the meta device: {_listed(left)}. No file holds a tensor that is neither a parameter "
-            "nor a buffer: set these yourself, or build the model on a real device.",
-            stacklevel=3,
+            "nor a buffer: set these yourself, or build the model on a real device."
         )

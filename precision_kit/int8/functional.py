@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from precision_kit import kernels
-from precision_kit._tensors import inside_func_transform
+from precision_kit._torch_private import inside_func_transform
 from precision_kit.int8.config import Int8Config
 
 

@@ -1,6 +1,5 @@
 """Swaps named Linear layers for any other class, under open_clip's calling convention."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._warnings import warn_caller
 from precision_kit.int8.bypass import BYPASSED, bypassed_layers
 from precision_kit.int8.convert import Model
 from precision_kit.int8.fast_paths import close_fast_paths
@@ -95,7 +95,7 @@ def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
     if not chosen:
         raise ValueError(f"No layer can be replaced: {', '.join(skipped) or 'include_modules is empty'}.")
     if skipped:
-        warnings.warn(f"replace_linear left these as they were: {', '.join(skipped)}.", stacklevel=3)
+        warn_caller(f"replace_linear left these as they were: {', '.join(skipped)}.")
     return chosen
 
 

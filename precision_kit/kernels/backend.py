@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import cublas, reference
 from precision_kit.kernels.tuning import failure_of
 
@@ -121,7 +121,7 @@ def _best(device: torch.device) -> str:
         return "triton"
     if not torch.version.hip and _capability(device) >= (8, 0):
         message = f"int8 layers on {device} will use the slower 'cublas' backend: {reason}."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn_caller(message, FallbackWarning)
     return "reference" if obstacle("cublas", device) else "cublas"
 
 

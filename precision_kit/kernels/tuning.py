@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from precision_kit._files import atomic_path
+from precision_kit._warnings import FallbackWarning, warn_caller
 
 _MARGIN = 0.97  # A later candidate must win by more than the noise. The earlier ones cost the host less.
 
@@ -60,7 +60,7 @@ def choose(
         failure = failure_of(lambda: check(name))
         if failure:
             message = f"The int8 kernel '{name}' failed its check and is not used for {problem}. {failure}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn_caller(message, FallbackWarning)
         return not failure
 
     stored = stored_choice(problem, names)

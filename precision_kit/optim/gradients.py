@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._checks import warn_caller
 from precision_kit._tensors import is_capturing, local, multiply_
+from precision_kit._warnings import warn_caller
 from precision_kit.clipping.norms import tensor_norms
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.masters import collect_gradients, masters_among

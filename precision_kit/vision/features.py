@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from precision_kit._modules import check_module, suggest_names
+from precision_kit._warnings import warn_caller
 from precision_kit.samples import apply_to_sample
 from precision_kit.vision.indices import feature_take_indices
 
@@ -74,16 +74,14 @@ class _Recorder:
         if _is_recomputing():
             return None
         if self.in_forward and name in self.ran:
-            warnings.warn(
+            warn_caller(
                 f"Layer {name!r} runs more than once in a forward pass, and only its last output is kept. "
-                "For an earlier one, capture a neighbouring layer.",
-                stacklevel=1,
+                "For an earlier one, capture a neighbouring layer."
             )
         if self.in_forward and self.wants_grad and not torch.is_grad_enabled():
-            warnings.warn(
+            warn_caller(
                 f"Layer {name!r} runs without gradients, so none flows through its feature. If it is "
-                "checkpointed, set use_reentrant=False. If you need no gradient, pass detach=True.",
-                stacklevel=1,
+                "checkpointed, set use_reentrant=False. If you need no gradient, pass detach=True."
             )
         self.ran.add(name)
         copies: dict[Tensor, Tensor] = {}

@@ -1,7 +1,6 @@
 """Swap a model's BatchNorm layers for frozen ones, and back."""
 
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._warnings import warn_caller
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LazyBatchNorm2d)
 
@@ -32,7 +32,7 @@ def freeze_batch_norm_2d(
     already = (TorchvisionFrozenBatchNorm2d, *_timm_classes("FrozenBatchNormAct2d"))
     if not frozen and not any(isinstance(layer, already) for layer in selected):
         where = "module_match selects" if module_match else f"this {type(module).__name__} has"
-        warnings.warn(f"Nothing was frozen: {where} no BatchNorm2d or SyncBatchNorm.", stacklevel=2)
+        warn_caller(f"Nothing was frozen: {where} no BatchNorm2d or SyncBatchNorm.")
     return replace_modules(module, frozen)
 
 
@@ -50,9 +50,7 @@ def unfreeze_batch_norm_2d(module: nn.Module) -> nn.Module:
         layer: label for layer, label in _select(names_by_module(module)).items() if isinstance(layer, kinds)
     }
     if not frozen:
-        warnings.warn(
-            f"Nothing was unfrozen: this {type(module).__name__} has no frozen BatchNorm.", stacklevel=2
-        )
+        warn_caller(f"Nothing was unfrozen: this {type(module).__name__} has no frozen BatchNorm.")
     classes = {layer: _live_class(layer, label) for layer, label in frozen.items()}
     return replace_modules(module, {layer: _unfreeze(layer, kind) for layer, kind in classes.items()})
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.nn import functional as F
 
-from precision_kit._tensors import HALF_DTYPES, inside_func_transform
+from precision_kit._tensors import HALF_DTYPES
+from precision_kit._torch_private import inside_func_transform
 
 try:
     from torchvision.ops import FrozenBatchNorm2d as TorchvisionFrozenBatchNorm2d

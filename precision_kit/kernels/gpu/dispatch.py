@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from triton.backends.driver import GPUDriver
 from triton.testing import do_bench
 
 from precision_kit._tensors import is_capturing
+from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import checks, cublas, reference, tiles, tuning
 from precision_kit.kernels.arithmetic import BLOCK, MAX_INT32_TERMS, cdiv
 from precision_kit.kernels.gpu import gemm, rows, two_pass
@@ -199,7 +199,7 @@ class TritonBackend:
                 message = (
                     f"Triton's {op} failed its check on {target.name}; PyTorch's ops run instead. {failure}"
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                warn_caller(message, FallbackWarning)
         failure = self._failures[key]
         if failure and not self._auto:
             raise RuntimeError(

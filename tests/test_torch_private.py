@@ -1,0 +1,20 @@
+"""Each private torch name that the package uses still means what the package takes it to mean."""
+
+import torch
+
+from precision_kit import _torch_private as private
+
+
+def test_a_func_transform_is_noticed():
+    seen = []
+    torch.vmap(lambda x: seen.append(private.inside_func_transform()) or x)(torch.ones(2))
+    assert seen == [True]
+    assert not private.inside_func_transform()
+
+
+def test_a_callback_runs_after_the_last_gradient():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 3
+    y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.tolist())))
+    y.sum().backward()
+    assert seen == [[3.0, 3.0]]
