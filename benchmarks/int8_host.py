@@ -1,57 +1,52 @@
-"""What int8 layers cost the host: Python time per call on the Triton path.
+"""What int8 layers cost the host on the Triton path, with and without launch plans, beside nn.Linear.
 
-Needs no GPU. Triton prepares each launch for sm_90 as usual, and only the launch itself is left out.
+Needs no GPU. Each launch is prepared for sm_90 as usual, and only the launch itself is left out. The layers
+are too small for nn.Linear's arithmetic to count.
 """
 
 import statistics
 import timeit
+from collections.abc import Callable
+from unittest import mock
 
 import torch
+from torch import nn
 
-from precision_kit import Int8Config, Int8Linear, int8_backend, kernels
-from precision_kit.kernels.gpu.compile_only import compile_only
-
-
-def medians(functions, number, rounds=15):
-    """Seconds per call, measured in turns."""
-    times = {name: [] for name in functions}
-    for _ in range(rounds):
-        for name, function in functions.items():
-            times[name].append(timeit.timeit(function, number=number) / number)
-    return {name: statistics.median(values) for name, values in times.items()}
+from precision_kit import Int8Config, Int8Linear, int8_backend
+from precision_kit.kernels import plans
+from precision_kit.kernels.triton.compile_only import compile_only
 
 
-def python_time():
-    x = torch.zeros(16, 64, dtype=torch.bfloat16, requires_grad=True)
-    grad = torch.zeros_like(x)
-    inference, all_int8 = (
-        Int8Linear(64, 64, dtype=x.dtype, config=Int8Config(grad_weight=True)) for _ in "ab"
-    )
-    default = Int8Linear(64, 64, dtype=x.dtype)
+def call_of(layer: nn.Module, training: bool) -> Callable[[], object]:
+    x = torch.zeros(16, 64, requires_grad=training)
+    leaves, grad = (x, *layer.requires_grad_(training).parameters()), torch.zeros_like(x)
+    return (lambda: torch.autograd.grad(layer(x), leaves, grad)) if training else (lambda: layer(x))
+
+
+def microseconds(call: Callable[[], object], planned: bool) -> float:
+    plans.forget_plans()
+    with mock.patch.object(plans, "MAX_PLANS", plans.MAX_PLANS if planned else 0):
+        timeit.timeit(call, number=3)
+        return timeit.timeit(call, number=100) * 1e4
+
+
+def main() -> None:
+    inference = Int8Linear(64, 64)
     inference.prepare_for_eval()
-
-    def step(layer):
-        return lambda: torch.autograd.grad(layer(x), (x, layer.weight, layer.bias), grad)
-
-    @torch.library.custom_op("benchmark::quantize", mutates_args=())
-    def as_custom_op(x: torch.Tensor, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        return kernels.backend.implementation(None, x.device).quantize(x, rotate, False)
-
+    cases = {
+        "inference": (inference, False),
+        "training": (Int8Linear(64, 64), True),
+        "training, grad_weight": (Int8Linear(64, 64, config=Int8Config(grad_weight=True)), True),
+    }
+    print(f"{'microseconds a call':<24}{'nn.Linear':>10}{'planned':>10}{'unplanned':>10}")
     with compile_only(90), int8_backend("triton"):
-        with torch.no_grad():
-            calls = {
-                "quantize, without the dispatcher": lambda: kernels.backend.implementation(
-                    None, x.device
-                ).quantize(x, True, False),
-                "quantize": lambda: kernels.quantize(x, True),
-                "quantize, as a torch.library.custom_op": lambda: as_custom_op(x, True),
-                "inference layer": lambda: inference(x),
-            }
-            times = medians(calls, 200)
-        times |= medians({"training step": step(default), "training step, grad_weight": step(all_int8)}, 50)
-    for name, seconds in times.items():
-        print(f"{name:<42}{seconds * 1e6:6.0f} us")
+        for name, (layer, training) in cases.items():
+            ours, theirs = call_of(layer, training), call_of(nn.Linear(64, 64), training)
+            turns = (theirs, True), (ours, True), (ours, False)
+            rounds = [[microseconds(*turn) for turn in turns] for _ in range(15)]
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{name:<24}" + "".join(f"{median:>10.0f}" for median in medians))
 
 
 if __name__ == "__main__":
-    python_time()
+    main()

@@ -99,12 +99,21 @@ def compare_kernels(weights: Path) -> None:
     """Run one batch through the Triton kernels, and check each layer. Needs TRITON_INTERPRET=1."""
     model = build_model()
     model.load_state_dict(torch.load(weights))  # A training layer's state is a float layer's.
-    calls = []
-    for name in pk.convert_to_int8(model).converted:
-        model.get_submodule(name).register_forward_hook(lambda layer, x, y: calls.append((layer, *x, y)))
+    converted = pk.convert_to_int8(model).converted
     (images, labels), _ = load_data(torch.device("cpu"))
-    with pk.int8_backend("triton"):
-        loss = F.cross_entropy(model(images[:8]), labels[:8])
+
+    def forward() -> Tensor:
+        with pk.int8_backend("triton"):
+            return F.cross_entropy(model(images[:8]), labels[:8])
+
+    # A layer's first call is validated, its second is recorded as a launch plan, and later ones replay that.
+    first, _, planned = (torch.autograd.grad(forward(), list(model.parameters())) for _ in range(3))
+    print(f"  launch plans give the first call's bits: {all(map(torch.equal, first, planned))}")
+
+    calls = []
+    for name in converted:
+        model.get_submodule(name).register_forward_hook(lambda layer, x, y: calls.append((layer, *x, y)))
+    loss = forward()
 
     # The reference gets the same input and output gradient. End to end, one near tie that the two round
     # differently would change the rounding in every later layer.
@@ -126,7 +135,9 @@ def run_interpreter(model: nn.Module) -> None:
     if importlib.util.find_spec("triton") is None:
         print("Triton is not installed, so its kernels were not run. It comes with CUDA builds of torch.")
         return
-    print("One batch, forward and backward, through the Triton kernels in the interpreter:", flush=True)
+    print(
+        "One batch, forward and backward, through the planned Triton kernels in the interpreter:", flush=True
+    )
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), weights := Path(folder, "weights.pt"))
         # A new process, because Triton reads this variable when it is imported.

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from precision_kit.kernels.plans import forget_plans
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # One thread per worker, and per process that it starts.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -23,3 +25,8 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_of_other_tests():
+    forget_plans()

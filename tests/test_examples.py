@@ -2,6 +2,7 @@ import re
 
 import torch
 
+from precision_kit.kernels import onednn
 from tests.helpers import ROOT, run_python, run_torchrun
 
 
@@ -14,7 +15,8 @@ def test_the_demo(tmp_path):
     assert int8_size < 0.35 * fp32_size
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     if not torch.cuda.is_available():
-        assert "int8 backend: reference" in output
+        assert f"int8 backend: {'onednn' if onednn.is_fast() else 'reference'}" in output
+        assert "launch plans give the first call's bits: True" in output
         outputs, gradients = map(float, re.search(r"outputs (\S+), gradients (\S+)", output).groups())
         assert outputs < 2e-3 and gradients < 2e-3  # A few codes may differ by one; int8 itself costs 1e-2.
 

@@ -1,6 +1,12 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
+from pathlib import Path
+
+import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from precision_kit import _torch_private as private
 
@@ -18,3 +24,64 @@ def test_a_callback_runs_after_the_last_gradient():
     y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.tolist())))
     y.sum().backward()
     assert seen == [[3.0, 3.0]]
+
+
+def test_compiling_is_told_from_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + int(private.is_exporting())
+
+    x = torch.zeros(1)
+    assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+
+
+def test_forward_ad_is_noticed():
+    with forward_ad.dual_level():
+        assert private.inside_forward_ad()
+    assert not private.inside_forward_ad()
+
+
+@pytest.mark.filterwarnings("ignore")  # torch.jit is deprecated, and still in use.
+def test_modes_tracers_and_transforms_intercept_ops():
+    seen = []
+
+    def look(x):
+        seen.append(private.ops_are_intercepted())
+        return x + 1
+
+    x = torch.ones(2)
+    with FlopCounterMode(display=False):
+        look(x)
+    torch.jit.trace(look, x, check_trace=False)
+    torch.vmap(look)(x)
+    assert seen == [True] * 3
+    for plain in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
+        with plain:
+            assert not private.ops_are_intercepted()
+
+
+def test_checkpointing_hooks_saved_tensors():
+    x, seen = torch.ones(2, requires_grad=True), []
+    checkpoint(lambda x: seen.append(private.saved_tensors_are_hooked()) or x.sin(), x, use_reentrant=False)
+    assert seen == [True] and not private.saved_tensors_are_hooked()
+
+
+def test_a_view_leads_to_its_tensor():
+    x = torch.ones(2, 3)
+    assert private.viewed_tensor(x.t()[1:]) is private.viewed_tensor(x) is x
+
+
+def test_a_widening_product_runs_just_where_it_is_said_to(device):
+    a = torch.full((8, 8), 300.0, dtype=torch.float16, device=device)
+    if private.has_widening_mm(device, a.dtype):
+        assert torch.mm(a, a, out_dtype=torch.float32)[0, 0] == 720_000
+    else:
+        with pytest.raises(NotImplementedError):
+            torch.mm(a, a, out_dtype=torch.float32)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_vnni_is_what_the_kernel_reports():
+    assert private.cpu_has_vnni() == ("avx512_vnni" in Path("/proc/cpuinfo").read_text())

@@ -15,15 +15,15 @@ import torch
 from precision_kit.kernels import BLOCK, FLOAT_DTYPES, tiles
 
 if TYPE_CHECKING:
-    from precision_kit.kernels.gpu.compile_only import Compiled
+    from precision_kit.kernels.triton.compile_only import Compiled
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 _INT8_TENSOR_CORES = re.compile(r"mma\S*(\.s8\.s8|kind::i8)")
 _ASYNC_COPY = re.compile(r"cp\.async\.(cg|bulk\.tensor)")  # 16 bytes a thread, or TMA.
 _WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64)")
-# Scales are loaded as single 32-bit words. Anything narrower is input, as is any asynchronous copy.
-_NARROW_LOAD = re.compile(r"cp\.async\.ca|ld\.global\S*\.b(8|16)\b")
+_SUBWORD_LOAD = re.compile(r"ld\.global\S*\.b(8|16)\b")
+_WGMMA_THEN_WAIT = re.compile(r"IGMMA.*?DEPBAR\.LE gsb0, 0x(\w+)", re.DOTALL)  # How many may stay in flight.
 
 
 class Finding(NamedTuple):
@@ -34,6 +34,22 @@ class Finding(NamedTuple):
     registers: int | None
     shared_bytes: int | None
     faults: list[str]
+
+
+def keeps_a_wgmma_in_flight(sass: str) -> bool:
+    """Whether the first wait after each int8 `wgmma` lets it run on.
+
+    This reads the machine code, because the assembler may wait where the PTX does not.
+    """
+    waits = _WGMMA_THEN_WAIT.findall(sass)
+    return bool(waits) and all(int(allowed, 16) > 0 for allowed in waits)
+
+
+def _has_narrow_loads(launch: "Compiled") -> bool:
+    """Whether a kernel reads its matrix less than 16 bytes at a time. Scales and biases may come singly."""
+    only_small_copies = "cp.async.ca" in launch.ptx and "cp.async.cg" not in launch.ptx
+    narrow = only_small_copies or _SUBWORD_LOAD.search(launch.ptx) is not None
+    return not _WIDE_LOAD.search(launch.ptx) or (narrow and "finish" not in launch.kernel)
 
 
 def faults_of(launch: "Compiled", arch: int) -> list[str]:
@@ -48,38 +64,43 @@ def faults_of(launch: "Compiled", arch: int) -> list[str]:
             faults.append("no int8 tensor cores")
         if not _ASYNC_COPY.search(launch.ptx):
             faults.append("no async copies")
-    elif not _WIDE_LOAD.search(launch.ptx) or (
-        "finish" not in launch.kernel and _NARROW_LOAD.search(launch.ptx)
-    ):
+        if "hopper" in launch.kernel and not keeps_a_wgmma_in_flight(launch.sass()):
+            faults.append("no wgmma in flight")
+    elif "zero" not in launch.kernel and _has_narrow_loads(launch):
         faults.append("narrow loads")
     return faults
 
 
 def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
     """Every shipped configuration, as a call of the launcher that the layers use."""
-    from precision_kit.kernels.gpu import gemm, rows, two_pass
+    from precision_kit.kernels.triton import one_pass, two_pass
+    from precision_kit.kernels.triton.gemm_choice import product_of
+    from precision_kit.kernels.triton.launcher import Launcher, Target
+
+    launcher = Launcher(torch.device("cpu"), Target(arch, 128))
+
+    def call(launch: Callable[..., object], *arguments: object) -> Callable[[], object]:
+        return functools.partial(launch, launcher, *arguments)
 
     for row_tile in tiles.row_tiles(arch, dtype):
         x = torch.empty(2, row_tile.blocks * BLOCK, dtype=dtype)
-        yield str(row_tile), functools.partial(rows.quantize, x, True, row_tile, 128)
+        yield str(row_tile), call(one_pass.quantize, x, True, row_tile)
     x = torch.empty(256, 1024, dtype=dtype)
-    codes, scale, bias = (
-        torch.empty(256, 1024, dtype=torch.int8),
-        torch.empty(256),
-        torch.empty(256, dtype=dtype),
-    )
-    yield "by row", functools.partial(two_pass.quantize, x, True, False)
-    yield "transposing", functools.partial(two_pass.quantize, x.t(), True, False)
-    if dtype != torch.float32:
-        yield "both ways", functools.partial(two_pass.quantize_both, x, True)
-    yield "", functools.partial(rows.dequantize, codes, scale, 1024, True, dtype)
+    codes, bias = (torch.empty(256, 1024, dtype=torch.int8), torch.empty(256)), torch.empty(256, dtype=dtype)
+    yield "by row", call(two_pass.quantize, x, True, False)
+    yield "by column", call(two_pass.quantize, x.t(), True, False)
+    yield "both ways", call(two_pass.quantize_both, x, True, False)
+    yield "both ways, with sums", call(two_pass.quantize_both, x, True, True)
+    yield "both ways, transposed", call(two_pass.quantize_both, x.t(), True, False)
+    yield "from codes", call(two_pass.transpose_codes, *codes, 1024, True, False, dtype)
+    yield "", call(one_pass.dequantize, *codes, 1024, True, dtype)
     for tile in tiles.gemm_tiles(arch):
-        yield str(tile), functools.partial(gemm.matmul, codes, scale, codes, scale, bias, dtype, tile, 128)
+        yield str(tile), call(product_of(tile), *codes, *codes, bias, dtype)
 
 
 def audit(arch: int, dtype: torch.dtype) -> list[Finding]:
     """Compile and judge every kernel for one architecture and one dtype of input and output."""
-    from precision_kit.kernels.gpu.compile_only import compile_only
+    from precision_kit.kernels.triton.compile_only import compile_only
     from precision_kit.kernels.tuning import failure_of
 
     findings, seen = [], set()
@@ -100,7 +121,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="precision-kit audit",
         description="Compile every kernel in every shipped configuration, without a GPU. Fails on a spill, "
-        "too much shared memory, a GEMM without int8 tensor cores or async copies, or narrow loads.",
+        "too much shared memory, a GEMM without int8 tensor cores or async copies, narrow loads, or a "
+        "Gluon GEMM that leaves no wgmma in flight.",
     )
     archs = list(tiles.SHARED_MEMORY)
     parser.add_argument("--arch", nargs="+", type=int, choices=archs, default=archs, help="default: all")
@@ -140,11 +162,11 @@ def main(argv: Sequence[str]) -> int:
     print(f"Triton {triton.__version__}. Kernels are compiled, not run.")
     total = failed = 0
     for (arch, dtype), findings in zip(cases, _results(cases, arguments.jobs), strict=True):
-        print(f"\n{f'sm_{arch}, {dtype}':<50}{'registers':>10}{'shared':>8}")
+        print(f"\n{f'sm_{arch}, {dtype}':<52}{'registers':>10}{'shared':>8}")
         for finding in findings:
             verdict = "FAIL: " + "; ".join(finding.faults) if finding.faults else "ok"
             usage = f"{finding.registers or 0:>10}{finding.shared_bytes or 0:>8}"
-            print(f"  {finding.kernel:<22}{finding.variant:<26}{usage}  {verdict}", flush=True)
+            print(f"  {finding.kernel:<22}{finding.variant:<28}{usage}  {verdict}", flush=True)
         total += len(findings)
         failed += sum(bool(finding.faults) for finding in findings)
     print(f"\n{total} kernels: {f'{failed} failed' if failed else 'all clean'}.")

@@ -12,7 +12,9 @@ import torch
 
 from precision_kit import __version__, kernels
 from precision_kit._versions import installed_version
-from precision_kit.kernels import backend, checks, tuning
+from precision_kit._warnings import FallbackWarning
+from precision_kit.cli.hopper import hopper_trial_report
+from precision_kit.kernels import checks, selection, tuning
 
 
 def _describe(device: torch.device) -> str:
@@ -34,16 +36,17 @@ def _check_ops(device: torch.device) -> None:
             check(quantize, transposed=transposed, per_tensor=per_tensor)
         check(functools.partial(kernels.quantize_both, rotate=True))
         checks.check_dequantize(kernels.dequantize, 208, dtype, device, rotate=True)
+        checks.check_transpose_codes(kernels.transpose_codes, (80, 208), dtype, device, rotate=True)
         checks.MatmulProbe(77, 144, 320, dtype, dtype, device).check(kernels.matmul)
 
 
 def _report_backend(name: str, device: torch.device) -> bool:
     """Print how `name` does on `device`, and return False if it fails."""
-    if reason := backend.obstacle(name, device):
+    if reason := selection.why_unavailable(name, device):
         print(f"  {name:<11}unavailable: {reason}")
         return True
     with kernels.int8_backend(name), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
+        warnings.simplefilter("always", FallbackWarning)
         failure = tuning.failure_of(functools.partial(_check_ops, device))
     print(f"  {name:<11}{f'FAILED: {failure}' if failure else 'ok'}")
     for warning in caught:
@@ -87,5 +90,7 @@ def main(argv: Sequence[str]) -> int:
     for device in itertools.chain([torch.device("cpu")], gpus):
         print(f"\n{device}: {_describe(device)}")
         passed.append(_report_choice(device))
-        passed += [_report_backend(name, device) for name in ("reference", "cublas", "triton")]
+        if report := hopper_trial_report(device):
+            print(f"  {report}")
+        passed += [_report_backend(name, device) for name in reversed(selection.BACKENDS)]
     return 0 if all(passed) else 1

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit import kernels
+from precision_kit._torch_private import is_managed_by_fsdp
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.functional import int8_linear, int8_linear_frozen
+from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
 from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer, rotation_marker
 from precision_kit.int8.weight_view import READ_ONLY, WeightView
 
@@ -63,11 +64,13 @@ class Int8Layer(nn.Module):
         """`x` times the matrix `name`, or some of its rows, plus a bias for those rows."""
         if not self._frozen:
             weight = self._matrix(name)
-            return int8_linear(x, weight if rows is None else weight[rows], bias, self.config)
+            return int8_linear(
+                x, weight if rows is None else weight[rows], bias, self.config, is_managed_by_fsdp(self)
+            )
         codes, scale = self._codes(name)
         if rows is not None:
             codes, scale = codes[rows], scale[rows]
-        return int8_linear_frozen(x, codes, scale, bias, self._frozen[name].in_features, self.config)
+        return int8_linear_prequantized(x, codes, scale, bias, self._frozen[name].in_features, self.config)
 
     def _codes(self, name: str) -> tuple[Any, Any]:
         return self._buffers[name + "_int8"], self._buffers[name + "_scale"]

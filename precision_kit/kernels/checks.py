@@ -40,7 +40,7 @@ def _require_same_codes(actual: Sequence[Tensor], expected: Sequence[Tensor]) ->
 
 
 def check_quantize(
-    quantize: Callable[[Tensor], Sequence[Tensor]],
+    quantize: Callable[[Tensor], Sequence[Any]],
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
@@ -55,6 +55,7 @@ def check_quantize(
     _require_same_codes(actual, reference.quantize(x, rotate, per_tensor))
     if len(actual) > 2:
         _require_same_codes(actual[2:], reference.quantize(x.t(), rotate, False))
+    if len(actual) > 2 and actual[4] is not None:
         _require_close("sums", actual[4], x.float().sum(0), rtol=1e-4, atol=1e-4 * shape[0])
 
 
@@ -66,6 +67,22 @@ def check_dequantize(
     actual = dequantize(codes.to(device), scale.to(device), length, rotate, dtype)
     expected = reference.dequantize(codes, scale, length, rotate, dtype)
     _require_close("values", actual, expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
+
+
+def check_transpose_codes(
+    transpose_codes: Callable[..., Sequence[Tensor]],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    rotate: bool,
+    per_tensor: bool = False,
+) -> None:
+    """Raise a MismatchError unless `transpose_codes` gives what the reference's does."""
+    codes, scale = reference.quantize(_values(shape, dtype, False, True), rotate, per_tensor)
+    options = shape[1], rotate, per_tensor, dtype
+    actual = transpose_codes(codes.to(device), scale.to(device), *options)
+    _require_same_codes(actual, reference.transpose_codes(codes, scale, *options))
 
 
 class MatmulProbe:

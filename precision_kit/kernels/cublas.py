@@ -1,14 +1,15 @@
 """The product through cuBLASLt (`torch._int_mm`), and all else in plain PyTorch. It needs no Triton."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from precision_kit.kernels import reference
+from precision_kit.kernels import onednn, reference
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS, cdiv
 
-quantize = reference.quantize
-quantize_both = reference.quantize_both
-dequantize = reference.dequantize
+# The int32 sums that exist at one time: 32 MB of them, which is still enough work to fill a GPU.
+_CHUNK = 1 << 23
 
 
 def _operand(codes: Tensor, rows: int) -> Tensor:
@@ -21,17 +22,31 @@ def _operand(codes: Tensor, rows: int) -> Tensor:
 
 
 def _int32_product(a: Tensor, b: Tensor) -> Tensor:
-    # CUDA wants more than 16 rows, and columns in multiples of 8. The codes' width is one already.
-    m, n = a.shape[0], b.shape[0]
-    return torch._int_mm(_operand(a, m if m > 16 else 32), _operand(b, cdiv(n, 8) * 8).t())[:m, :n]
+    m = a.shape[0]  # CUDA wants more than 16 rows.
+    return torch._int_mm(_operand(a, m if m > 16 else 32), _operand(b, b.shape[0]).t())[:m]
 
 
-def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T` of two matrices of codes, as int32, or as int64 where that could overflow."""
-    return reference.product_in_pieces(a, b, MAX_INT32_TERMS, _int32_product)
+def products_by_rows(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield `a @ b.T` in chunks of rows: as int32, or as int64 where that could overflow."""
+    n = b.shape[0]
+    b = _operand(b, cdiv(n, 8) * 8)  # CUDA wants columns in multiples of 8. The codes' width is one already.
+    height = cdiv(_CHUNK, 256 * n) * 256
+    for top in range(0, a.shape[0], height):
+        rows = slice(top, top + height)
+        yield rows, reference.product_in_pieces(a[rows], b, MAX_INT32_TERMS, _int32_product)[:, :n]
 
 
-def matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
-) -> Tensor:
-    return reference.rescale(exact_product(a, b), a_scale, b_scale, bias, out_dtype)
+class CublasBackend(reference.ReferenceBackend):
+    """The reference's quantizers, with the product in `torch._int_mm`."""
+
+    name = "cublas"
+
+    def matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if a.device.type == "cpu" and not onednn.is_exact():
+            return reference.matmul(a, a_scale, b, b_scale, bias, dtype)
+        out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
+        for rows, product in products_by_rows(a, b):
+            out[rows] = reference.rescale(product, a_scale[rows], b_scale, bias)
+        return out

@@ -1,17 +1,20 @@
 """The int8 ops, registered with PyTorch so that they compile, export and run on meta tensors.
 
 None is differentiable: `precision_kit.int8.functional` builds the layer's gradients from them.
-Each takes a `backend` name, which by default is the one in force when it runs.
+`protocol.Ops` says what each does. Each takes a `backend` name, which by default is the one in force
+when it runs. Exported programs store these schemas, so an op may gain only arguments with defaults.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from precision_kit._torch_private import has_widening_mm
 from precision_kit.kernels.arithmetic import BLOCK, FLOAT_DTYPES, padded
-from precision_kit.kernels.backend import implementation
+from precision_kit.kernels.protocol import Codes, CodesBothWays
+from precision_kit.kernels.selection import backend_for
 
 _library = torch.library.Library("precision_kit", "FRAGMENT")
 
@@ -79,23 +82,24 @@ def _quantize(
     x: Tensor, rotate: bool, per_tensor: bool = False, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     _check_values(x)
-    return implementation(backend, x.device).quantize(x, rotate, per_tensor) if x.numel() else _zero_codes(x)
+    return backend_for(x.device, backend).quantize(x, rotate, per_tensor) if x.numel() else _zero_codes(x)
 
 
 def _quantize_both_fake(
-    x: Tensor, rotate: bool, backend: str | None = None
+    x: Tensor, rotate: bool, backend: str | None = None, sums: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     _check_values(x)
-    return *_zero_codes(x), *_zero_codes(x.t()), x.new_zeros(x.shape[1], dtype=torch.float32)
+    return *_zero_codes(x), *_zero_codes(x.t()), x.new_zeros(x.shape[1] if sums else 0, dtype=torch.float32)
 
 
 def _quantize_both(
-    x: Tensor, rotate: bool, backend: str | None = None
+    x: Tensor, rotate: bool, backend: str | None = None, sums: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     _check_values(x)
     if not x.numel():
-        return _quantize_both_fake(x, rotate)
-    return implementation(backend, x.device).quantize_both(x, rotate)
+        return _quantize_both_fake(x, rotate, sums=sums)
+    both = backend_for(x.device, backend).quantize_both(x, rotate, sums)
+    return *both[:4], x.new_empty(0, dtype=torch.float32) if both[4] is None else both[4]
 
 
 def _dequantize_fake(
@@ -111,7 +115,34 @@ def _dequantize(
     _check_dequantize(codes, scale, length, dtype)
     if not codes.numel():
         return _dequantize_fake(codes, scale, length, rotate, dtype)
-    return implementation(backend, codes.device).dequantize(codes, scale, length, rotate, dtype)
+    return backend_for(codes.device, backend).dequantize(codes, scale, length, rotate, dtype)
+
+
+def _transpose_codes_fake(
+    codes: Tensor,
+    scale: Tensor,
+    length: int,
+    rotate: bool,
+    per_tensor: bool,
+    dtype: torch.dtype,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _zero_codes(_dequantize_fake(codes, scale, length, rotate, dtype).t())
+
+
+def _transpose_codes(
+    codes: Tensor,
+    scale: Tensor,
+    length: int,
+    rotate: bool,
+    per_tensor: bool,
+    dtype: torch.dtype,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check_dequantize(codes, scale, length, dtype)
+    if not codes.numel():
+        return _transpose_codes_fake(codes, scale, length, rotate, per_tensor, dtype)
+    return backend_for(codes.device, backend).transpose_codes(codes, scale, length, rotate, per_tensor, dtype)
 
 
 def _matmul_fake(
@@ -140,7 +171,17 @@ def _matmul(
     if not a.numel() or not b.numel():
         out = a.new_zeros(a.shape[0], b.shape[0], dtype=out_dtype)
         return out if bias is None else out.copy_(bias)
-    return implementation(backend, a.device).matmul(a, a_scale, b, b_scale, bias, out_dtype)
+    return backend_for(a.device, backend).matmul(a, a_scale, b, b_scale, bias, out_dtype)
+
+
+def _mm_fp32_fake(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1], dtype=torch.float32)
+
+
+def _mm_fp32(a: Tensor, b: Tensor) -> Tensor:
+    if a.numel() and b.numel() and has_widening_mm(a.device, a.dtype):
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.mm(a.float(), b.float(), out=_mm_fp32_fake(a, b))  # Autocast leaves `out=` calls alone.
 
 
 def _without_grad(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,17 +205,41 @@ def _define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 quantize = _define("quantize", _quantize, _quantize_fake)
-"""`quantize(x, rotate, per_tensor=False) -> (codes, scale)`, for a (rows, length) `x` of any strides.
+quantize_both = _define("quantize_both", _quantize_both, _quantize_both_fake)  # No sums: an empty tensor.
+dequantize = _define("dequantize", _dequantize, _dequantize_fake)
+transpose_codes = _define("transpose_codes", _transpose_codes, _transpose_codes_fake)
+matmul = _define("matmul", _matmul, _matmul_fake)
 
-The codes are int8, contiguous, and `padded(length)` wide. The scale is each row's absmax / 127 in fp32,
-or with `per_tensor` the largest of these in every row. It is not finite where a value is not.
+mm_fp32 = _define("mm_fp32", _mm_fp32, _mm_fp32_fake)
+"""`mm_fp32(a, b)`: the product of two 16-bit matrices as fp32, never rounded to 16 bits on the way.
+
+It is an op of ours because only some devices have this form of `torch.mm`, and not every torch compiles it.
 """
 
-quantize_both = _define("quantize_both", _quantize_both, _quantize_both_fake)
-"""`quantize_both(x, rotate)`: `quantize(x)`, `quantize(x.T)` and the fp32 `x.sum(0)`, five tensors in all."""
 
-dequantize = _define("dequantize", _dequantize, _dequantize_fake)
-"""`dequantize(codes, scale, length, rotate, dtype)`: the (rows, length) values, with the rotation undone."""
+class RegisteredOps(NamedTuple):
+    """The `Ops` of one backend through PyTorch's dispatcher, where compilers and dispatch modes see them."""
 
-matmul = _define("matmul", _matmul, _matmul_fake)
-"""`matmul(a, a_scale, b, b_scale, bias, out_dtype)`: `A @ B.T + bias`, from an exact integer product."""
+    backend: str | None
+
+    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+        return quantize(x, rotate, per_tensor, self.backend)
+
+    def quantize_both(self, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
+        both = quantize_both(x, rotate, self.backend, sums)
+        return both[0], both[1], both[2], both[3], both[4] if sums else None
+
+    def dequantize(
+        self, codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype
+    ) -> Tensor:
+        return dequantize(codes, scale, length, rotate, dtype, self.backend)
+
+    def transpose_codes(
+        self, codes: Tensor, scale: Tensor, length: int, rotate: bool, per_tensor: bool, dtype: torch.dtype
+    ) -> Codes:
+        return transpose_codes(codes, scale, length, rotate, per_tensor, dtype, self.backend)
+
+    def matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return matmul(a, a_scale, b, b_scale, bias, dtype, self.backend)

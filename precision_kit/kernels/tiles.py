@@ -21,25 +21,28 @@ class RowTile(NamedTuple):
 
 
 class GemmTile(NamedTuple):
-    """An (m, n) piece of the output, summed `k` terms a step, in `dots` equal parts.
+    """A (block_m, block_n) piece of the output, summed `block_k` terms a step, in `dots` equal parts.
 
-    A "split" tile shares each sum among several programs, and a "tma" tile is persistent.
+    A "split" tile shares each sum among several programs. A "tma" tile is persistent: each program
+    computes many pieces. So is a "gluon" tile, which runs the kernel of `hopper_gemm.py`.
     """
 
-    m: int
-    n: int
-    k: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    kind: Literal["plain", "split", "tma"] = "plain"
+    schedule: Literal["plain", "split", "tma", "gluon"] = "plain"
     dots: int = 1
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}"
+        return f"{self.schedule} {self.block_m}x{self.block_n}x{self.block_k} w{self.warps} s{self.stages}"
 
 
 # The bytes of shared memory that one block may use.
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+HOPPER_TILE = GemmTile(128, 256, 128, 8, 4, "gluon")
 
 _SMALL = (
     GemmTile(16, 32, 256, 2, 5),
@@ -69,14 +72,15 @@ _GEMM_TILES = {
         GemmTile(128, 128, 128, 8, 3, "split"),
         *_SMALL,
     ),
-    # Triton waits for each int8 wgmma before it starts the next. Long steps make that wait rarer, and
-    # tiles of 4 warps fit two to a multiprocessor, where one multiplies while the other waits or stores.
+    # Outside Gluon, Triton waits for each int8 wgmma before it starts the next. Long steps make that wait
+    # rarer, and tiles of 4 warps fit two to a multiprocessor, where one multiplies while the other waits.
     90: (
         GemmTile(128, 256, 128, 8, 4),
         GemmTile(128, 128, 128, 4, 3),
         GemmTile(128, 256, 128, 8, 4, "tma"),
         GemmTile(128, 128, 256, 8, 3, "tma"),
         GemmTile(128, 128, 128, 4, 3, "tma"),
+        HOPPER_TILE,
         GemmTile(128, 128, 128, 8, 3, "split"),
         *_SMALL,
     ),
@@ -106,22 +110,28 @@ def gemm_tiles(arch: int) -> tuple[GemmTile, ...]:
     """Every GEMM tile of `sm_<arch>`. One with no table of its own takes sm_86's, which asks least."""
     tiles = _GEMM_TILES.get(arch, _GEMM_TILES[86])
     if arch == 120 and triton_version() < (3, 7):  # There, a TMA load compiles to a call with a stack frame.
-        return tuple(tile for tile in tiles if tile.kind != "tma")
+        return tuple(tile for tile in tiles if tile.schedule != "tma")
+    if triton_version() < (3, 6):  # Gluon had another interface.
+        return tuple(tile for tile in tiles if tile.schedule != "gluon")
     return tiles
 
 
-def gemm_candidates(arch: int, processors: int, m: int, n: int, k: int, long: bool) -> tuple[GemmTile, ...]:
+def gemm_candidates(arch: int, num_sms: int, m: int, n: int, k: int, long: bool) -> tuple[GemmTile, ...]:
     """The tiles worth timing on a shape, the default first. A `long` sum could overflow an int32."""
 
     def suits(tile: GemmTile) -> bool:
-        if (tile.m > 16 and m <= 16) or (tile.m > 64 and m <= 64) or (tile.m == 16 and m > 64):
+        if (
+            (tile.block_m > 16 and m <= 16)
+            or (tile.block_m > 64 and m <= 64)
+            or (tile.block_m == 16 and m > 64)
+        ):
             return False
         if long:
-            return tile.kind == "split"
-        if tile.kind == "split":
-            return k >= 2048 and cdiv(m, tile.m) * cdiv(n, tile.n) < processors
+            return tile.schedule == "split"
+        if tile.schedule == "split":
+            return k >= 2048 and cdiv(m, tile.block_m) * cdiv(n, tile.block_n) < num_sms
         # Making descriptors takes the host longer than a small product takes the GPU.
-        return tile.kind == "plain" or m * n * k >= 2**35
+        return tile.schedule == "plain" or m * n * k >= 2**35
 
     return tuple(filter(suits, gemm_tiles(arch)))
 

@@ -7,6 +7,7 @@ from precision_kit import cli
 from precision_kit.cli import audit
 from precision_kit.kernels import tiles
 from tests.helpers import run_python
+from tests.kernels.backends import launcher_on
 
 pytest.importorskip("triton")
 
@@ -33,36 +34,53 @@ def test_the_audit_is_clean(capsys, request, arch, dtype):
 
 
 def test_bad_kernels_fail_it(capsys, monkeypatch):
-    from precision_kit.kernels.gpu import gemm, two_pass
+    from precision_kit.kernels.triton import gemm, two_pass
 
     codes, scale = torch.empty(256, 1024, dtype=torch.int8), torch.empty(256)
 
+    launcher = launcher_on(torch.device("cpu"), 1)
+
     def product(*tile):
-        return lambda: gemm.matmul(codes, scale, codes, scale, None, torch.float16, tiles.GemmTile(*tile), 1)
+        operands = codes, scale, codes, scale, None, torch.float16
+        return lambda: gemm.matmul(launcher, *operands, tiles.GemmTile(*tile))
 
     calls = {
         "spills": product(128, 256, 64, 4, 2, "plain", 2),
         "shared memory": product(64, 64, 256, 4, 6),
         "no async copies": product(16, 32, 64, 2, 1),
         "does not compile": product(16, 24, 64, 2, 2),
-        "narrow loads": lambda: two_pass.quantize(torch.empty(64, 65, dtype=torch.float16), True, False),
+        "narrow loads": lambda: two_pass.quantize(
+            launcher, torch.empty(64, 65, dtype=torch.float16), True, False
+        ),
     }
     monkeypatch.setattr(audit, "_calls", lambda arch, dtype: calls.items())
     assert cli.main(["audit", "--arch", "86", "--dtype", "float16"]) == 1
     report = capsys.readouterr().out
     assert all(any(line.count(fault) == 2 for line in report.splitlines()) for fault in calls), report
-    assert "6 kernels: 6 failed" in report
+    assert "7 kernels: 6 failed" in report
 
 
 def test_a_gemm_without_int8_tensor_cores_fails_it():
-    from precision_kit.kernels.gpu import rows
-    from precision_kit.kernels.gpu.compile_only import compile_only
+    from precision_kit.kernels.triton import one_pass
+    from precision_kit.kernels.triton.compile_only import compile_only
 
     with compile_only(90) as launches:
-        rows.quantize(
-            torch.empty(2, 64, dtype=torch.bfloat16), True, tiles.row_tiles(90, torch.bfloat16)[0], 1
-        )
+        x = torch.empty(2, 64, dtype=torch.bfloat16)
+        one_pass.quantize(launcher_on(x.device, 1), x, True, tiles.row_tiles(90, x.dtype)[0])
     assert audit.faults_of(dataclasses.replace(launches[0], kernel="gemm"), 90) == ["no int8 tensor cores"]
+
+
+@pytest.mark.skipif(tiles.triton_version() < (3, 6), reason="needs Gluon")
+def test_only_the_gluon_gemm_keeps_a_wgmma_in_flight():
+    from precision_kit.kernels.triton.compile_only import compile_only
+
+    calls = dict(audit._calls(90, torch.bfloat16))
+    with compile_only(90) as launches:
+        for tile in (tiles.HOPPER_TILE, tiles.gemm_tiles(90)[0]):
+            calls[str(tile)]()
+    gluon, plain = launches
+    assert audit.faults_of(gluon, 90) == []
+    assert audit.faults_of(dataclasses.replace(plain, kernel=gluon.kernel), 90) == ["no wgmma in flight"]
 
 
 def test_in_several_processes():

@@ -274,8 +274,8 @@ def targets_of(gpu, quick):
 @pytest.mark.parametrize("quick", [False, True])
 def test_each_size_set_reaches_its_targets(quick):
     assert targets_of(False, quick) == {("inference", 0.5, "CPU"), ("optimizer", 1.2, "CPU")}
-    expected = {("gemm", 1.65), ("quantize", 0.85), ("inference", 1.55), ("optimizer", 1.28)}
-    expected |= {("training", 1.28), ("training", 1.45), ("training", 1.05)}
+    expected = {("gemm", 1.85), ("quantize", 0.85), ("inference", 1.75), ("optimizer", 1.28)}
+    expected |= {("training", 1.35), ("training", 1.55), ("training", 1.05)}
     assert targets_of(True, quick) == {(*target, "H100") for target in expected}
     assert sizes.GPU_TARGET in sizes.choose_sizes(True, quick).compiled
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from precision_kit.cli.bench import checks, clocks
+from precision_kit.cli.bench import checks, clocks, text
 from precision_kit.cli.bench.case import Case, Contender, Target, Trial
 from precision_kit.cli.bench.measure import has_failed, measure
 from precision_kit.cli.bench.recipes import compile_strictly
@@ -74,11 +74,15 @@ def test_compiled_never_means_eager(quick_compile):
         forward(torch.ones(2))
 
 
+HOSTS_TIME = 7.0
+
+
 class ScriptedClock(clocks.CpuClock):
     """Takes each trial's result for its time."""
 
-    def seconds(self, trial, calls, timing):
-        return trial.run()
+    def sample(self, trial, calls, timing):
+        seconds = trial.run()
+        return clocks.Sample(seconds, host_bound=seconds == HOSTS_TIME)
 
 
 def contender(name, run, **options):
@@ -113,7 +117,7 @@ def test_contenders_take_turns_and_ratios_pair_the_rounds():
     order = []
 
     def scripted(name, times, **options):
-        times = iter([99.0] * 4 + times)  # Two calls before the check, and two rounds of warm-up.
+        times = iter([99.0] * 5 + times)  # Three calls before the check, and two rounds of warm-up.
         return contender(name, lambda: order.append(name) or next(times), **options)
 
     targets = Target("b", "a", 2, "CPU"), Target("b", "absent", 2, "CPU")
@@ -125,12 +129,20 @@ def test_contenders_take_turns_and_ratios_pair_the_rounds():
     assert gc.isenabled()
 
 
+def test_the_report_says_when_the_host_set_a_time():
+    result = measured(contender("a", lambda: 1.0), contender("b", lambda: HOSTS_TIME))
+    assert ["the host set this time" in line for line in text.case_lines(result).splitlines()] == [
+        False,
+        True,
+    ]
+
+
 def test_bandwidth_ratios_count_the_bytes():
     result = measured(contender("a", lambda: 1.0, moved_bytes=4), contender("b", lambda: 1.0, moved_bytes=3))
     assert result["contenders"][1]["speed"]["median"] == 0.75
 
 
-@pytest.mark.parametrize("after", [0, 5], ids=["at once", "while timed"])
+@pytest.mark.parametrize("after", [0, 6], ids=["at once", "while timed"])
 @pytest.mark.parametrize("library", ["precision_kit", "torchao"])
 @pytest.mark.parametrize(
     ("error", "status"),
@@ -190,8 +202,8 @@ def test_the_cpu_clock_does_not_time_the_preparation(monkeypatch):
     log = []
     monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter=lambda: len(log)))
     trial = Trial(lambda: log.append("run"), None, lambda: log.append("prepare"))
-    assert clocks.CpuClock().seconds(trial, 5, "kernel") == 1
-    assert clocks.CpuClock().seconds(trial._replace(prepare=None), 5, "call") == 1
+    assert clocks.CpuClock().sample(trial, 5, "kernel") == (1, False)
+    assert clocks.CpuClock().sample(trial._replace(prepare=None), 5, "call") == (1, False)
     assert log == ["prepare"] + ["run"] * 6
 
 
@@ -234,13 +246,14 @@ def simulated(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("host", "timing", "expected"),
-    [(10, "kernel", 30), (500, "kernel", 30), (10, "call", 30), (500, "call", 500), (25, "host", 25)],
-)
-def test_the_cuda_clock_on_a_simulated_stream(simulated, host, timing, expected):
+    ("host", "timing", "expected", "host_bound"),
+    [(10, "kernel", 30, False), (500, "kernel", 30, False), (5000, "kernel", 2305, True),
+     (10, "call", 30, False), (500, "call", 500, True), (25, "host", 25, True)],
+)  # fmt: skip
+def test_the_cuda_clock_on_a_simulated_stream(simulated, host, timing, expected, host_bound):
     gpu, clock = simulated
     trial = Trial(lambda: gpu.launch(host, warm=20, cold=30), None)
-    assert clock.seconds(trial, 10, timing) == pytest.approx(expected * 1e-6)
+    assert clock.sample(trial, 10, timing) == (pytest.approx(expected * 1e-6), host_bound)
 
 
 def test_the_cuda_clock_prepares_every_attempt_outside_the_events(simulated):
@@ -250,7 +263,7 @@ def test_the_cuda_clock_prepares_every_attempt_outside_the_events(simulated):
         None,
         lambda: log.append("prepare") or gpu.launch(400, 50, 50),
     )
-    assert clock.seconds(trial, 1, "kernel") == pytest.approx(30e-6)
+    assert clock.sample(trial, 1, "kernel").seconds == pytest.approx(30e-6)
     assert log == ["prepare", "run"] * 3
 
 

@@ -5,15 +5,15 @@ import torch
 
 from precision_kit import cli
 from precision_kit.cli import doctor
-from precision_kit.kernels import cublas
-from tests.kernels.backends import triton_device  # noqa: F401
+from precision_kit.kernels.cublas import CublasBackend
+from tests.kernels.backends import FASTEST_ON_CPU, triton_device  # noqa: F401
 
 
 def test_a_healthy_machine(capsys):
     assert cli.main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert torch.__version__ in report
-    for line in ("chosen +reference", "reference +ok", "cublas +ok", "triton +unavailable: "):
+    for line in (f"chosen +{FASTEST_ON_CPU}", "reference +ok", "cublas +ok", "triton +unavailable: "):
         assert re.search(line, report), report
 
 
@@ -23,8 +23,8 @@ def test_triton_is_checked(capsys, triton_device):  # noqa: F811
 
 
 def test_a_wrong_backend_fails(capsys, monkeypatch):
-    product = cublas.exact_product
-    monkeypatch.setattr(cublas, "exact_product", lambda a, b: product(a[:, 64:], b[:, 64:]))
+    matmul = CublasBackend.matmul
+    monkeypatch.setattr(CublasBackend, "matmul", lambda *arguments: matmul(*arguments).flip(0))
     assert cli.main(["doctor"]) == 1
     assert re.search("cublas +FAILED.*products differ", capsys.readouterr().out)
 

@@ -4,11 +4,12 @@ import io
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import precision_kit as pk
-from tests.helpers import relative_error
+from tests.helpers import ROOT, relative_error
 
 
 class Model(nn.Module):
@@ -78,3 +79,17 @@ def test_an_inference_model_exports(strict, device):
     torch.export.save(program, file)
     x = torch.randn(9, 5, 20, device=device)
     torch.testing.assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(x), model(x))
+
+
+@pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="torch 2.14 wrote them, and older ones cannot read them"
+)
+@pytest.mark.parametrize("name", ["linear", "decomposed"])
+def test_a_program_that_release_0_1_exported_gives_its_results(name):
+    folder = ROOT / "tests" / "data" / "exported-0.1"
+    values, program = load_file(folder / "values.safetensors"), torch.export.load(folder / f"{name}.pt2")
+    x = values["input"].requires_grad_()
+    out = program.module()(x)
+    torch.testing.assert_close(out, values["output"])
+    if name == "linear":
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], values["grad_input"])

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from precision_kit import kernels
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.functional import int8_linear, int8_linear_frozen
-from precision_kit.kernels import cublas
+from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
+from precision_kit.kernels.cublas import CublasBackend
 from tests.helpers import relative_error
 from tests.kernels import oracle
 from tests.kernels.backends import DTYPES, backend_device, every_dtype  # noqa: F401
@@ -53,7 +53,7 @@ def layer(config):
 def frozen(config):
     def run(x, weight, bias):
         codes = kernels.quantize(weight, config.rotate, config.weight_scale == "tensor")
-        return int8_linear_frozen(x, *codes, bias, weight.shape[1], config)
+        return int8_linear_prequantized(x, *codes, bias, weight.shape[1], config)
 
     return run
 
@@ -240,7 +240,7 @@ def test_only_the_needed_gradients_are_computed(device, config, needed):
     out = layer(config)(*leaves)
     with Ops() as ops:
         out.backward(grad)
-    assert sum(name in ("mm", "matmul") for name in ops.names) == (needed != 2)
+    assert sum(name in ("mm", "mm_fp32", "matmul") for name in ops.names) == (needed != 2)
     torch.testing.assert_close(leaves[needed].grad, expected)
 
 
@@ -296,8 +296,8 @@ def test_double_backward_is_an_error(device, function):
 
 @pytest.mark.parametrize("compiled", BOTH)
 def test_the_backward_pass_keeps_the_forward_passs_backend(device, monkeypatch, compiled):
-    products, matmul = [], cublas.matmul
-    monkeypatch.setattr(cublas, "matmul", lambda *arguments: products.append(1) or matmul(*arguments))
+    products, matmul = [], CublasBackend.matmul
+    monkeypatch.setattr(CublasBackend, "matmul", lambda *arguments: products.append(1) or matmul(*arguments))
     x, weight, bias, grad = tensors(device)
     function = layer(Int8Config(grad_weight=True))
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
@@ -333,7 +333,7 @@ class Frozen(torch.nn.Module):
         self.bias, self.config = torch.nn.Parameter(bias), Int8Config()
 
     def forward(self, x):
-        return int8_linear_frozen(x, self.codes, self.scale, self.bias, 70, self.config)
+        return int8_linear_prequantized(x, self.codes, self.scale, self.bias, 70, self.config)
 
 
 @pytest.mark.parametrize("strict", BOTH)
@@ -415,4 +415,4 @@ def test_bad_weights():
     with pytest.raises(ValueError, match=r"\(70,\)"):
         int8_linear(x, weight[0], bias, Int8Config())
     with pytest.raises(ValueError, match="widths differ"):
-        int8_linear_frozen(x, *kernels.quantize(weight[:, :64], True), bias, 70, Int8Config())
+        int8_linear_prequantized(x, *kernels.quantize(weight[:, :64], True), bias, 70, Int8Config())

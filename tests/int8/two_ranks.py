@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import precision_kit as pk
+from precision_kit._torch_private import is_managed_by_fsdp
 
 
 def shard(model):
@@ -49,6 +50,8 @@ def main(rank, folder):
                 optimizer.step()
                 optimizer.zero_grad()
 
+    assert is_managed_by_fsdp(model.linear1) and is_managed_by_fsdp(model.linear2)
+    assert not is_managed_by_fsdp(alone.linear1)
     for refused in (
         pk.convert_int8_model_to_inference_mode,
         pk.convert_to_float,

@@ -9,10 +9,12 @@ import os
 import pytest
 import torch
 
-from precision_kit.kernels import int8_backend
+from precision_kit.kernels import int8_backend, onednn
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+FASTEST_ON_CPU = "onednn" if onednn.is_fast() else "reference"
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 
@@ -30,6 +32,13 @@ def int_mm_with_cuda_rules(a, b):
     return _real_int_mm(a, b)
 
 
+def launcher_on(device, num_sms):
+    """A launcher that takes the device to have `num_sms` multiprocessors."""
+    from precision_kit.kernels.triton.launcher import Launcher, target_of
+
+    return Launcher(device, target_of(device)._replace(num_sms=num_sms))
+
+
 def _case(device, name):
     label = "interpreter" if (device, name) == ("cpu", "triton") else f"{device}-{name}"
     return pytest.param((device, name), id=label, marks=[pytest.mark.cuda] if device == "cuda" else [])
@@ -39,6 +48,7 @@ TRITON = [_case("cpu" if INTERPRETED else "cuda", "triton")]
 OTHERS = [
     _case("cpu", "reference"),
     _case("cpu", "cublas"),
+    *([_case("cpu", "onednn")] if onednn.is_exact() else []),
     *(_case("cuda", name) for name in ("reference", "cublas", "auto")),
 ]
 
@@ -46,6 +56,7 @@ OTHERS = [
 def _enter(case, monkeypatch):
     device, name = case
     if name == "cublas":
+        onednn.is_exact()  # Its one check is for a CPU's rules.
         monkeypatch.setattr(torch, "_int_mm", int_mm_with_cuda_rules)
     with int8_backend(name):
         yield torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")

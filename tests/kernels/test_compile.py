@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 
 def launches_of(arch, tokens, in_features, out_features, config):
-    from precision_kit.kernels.gpu.compile_only import compile_only
+    from precision_kit.kernels.triton.compile_only import compile_only
 
     x, weight, bias = (
         torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
@@ -26,9 +26,9 @@ def launches_of(arch, tokens, in_features, out_features, config):
 @pytest.mark.parametrize(
     ("config", "backward"),
     [
-        (Int8Config(), "quantize_rows absmax codes gemm"),
-        (Int8Config(save_int8_input=True), "dequantize quantize_rows absmax codes gemm"),
-        (Int8Config(grad_weight=True), "absmax codes absmax codes gemm absmax codes gemm"),
+        (Int8Config(), "quantize_rows zero absmax codes gemm"),
+        (Int8Config(save_int8_input=True), "quantize_rows zero absmax codes gemm dequantize"),
+        (Int8Config(grad_weight=True), "zero absmax codes zero absmax codes gemm zero absmax codes gemm"),
     ],
 )
 def test_the_launches_of_a_training_step(config, backward):

@@ -11,8 +11,9 @@ from tests.helpers import run_python
     "files",
     [
         "kernels/test_ops.py",
-        "kernels/test_tiles.py kernels/test_large.py kernels/test_dispatch.py",
+        "kernels/test_tiles.py kernels/test_large.py kernels/test_first_use.py",
         "int8/test_functional.py cli/test_doctor.py",
+        "int8/test_plans.py",
     ],
 )
 def test_triton_kernels(files):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from precision_kit import kernels
-from precision_kit.kernels import reference
-from tests.helpers import count_host_reads
+from precision_kit.kernels import cublas, onednn, reference
+from tests.helpers import count_host_reads, relative_error
 from tests.kernels import oracle
 from tests.kernels.backends import DTYPES, INTERPRETED, every_dtype
 
@@ -78,6 +78,42 @@ def test_quantize_both(backend_device, dtype, shape, layout, rotate):
     oracle.assert_quantized(column_codes, column_scale, x.t(), rotate)
     assert sums.dtype == torch.float32
     assert ((sums - x.double().sum(0)).abs() <= 1e-6 * x.double().abs().sum(0)).all()
+
+
+def test_quantize_both_without_sums(backend_device):
+    x = values(70, 130, torch.float32, backend_device)
+    *codes, sums = kernels.quantize_both(x, True, sums=False)
+    assert not sums.numel() and all(map(torch.equal, codes, kernels.quantize_both(x, True)))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("shape", "rotate", "per_tensor"),
+    [((67, 131), True, False), ((1, 3), True, True), ((300, 64), False, False)],
+)
+def test_transpose_codes(backend_device, dtype, shape, rotate, per_tensor):
+    codes = kernels.quantize(values(*shape, dtype, backend_device), rotate, per_tensor, "reference")
+    matrix = kernels.dequantize(*codes, shape[1], rotate, dtype, "reference")
+    transposed = kernels.transpose_codes(*codes, shape[1], rotate, per_tensor, dtype)
+    oracle.assert_quantized(*transposed, matrix.t(), rotate, per_tensor)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_product_of_halves_is_never_rounded_to_half(device, dtype):
+    a, b = values(9, 70, dtype, device) * 100, values(70, 5, dtype, device) * 100
+    with torch.autocast(device.type):
+        out = kernels.mm_fp32(a, b)
+    assert out.dtype == torch.float32 and relative_error(out, a.double() @ b.double()) < 1e-6
+
+
+def test_cublaslt_holds_only_a_chunk_of_its_sums(device, monkeypatch):
+    sizes, int_mm = [], torch._int_mm
+    arguments = (*oracle.operands(600, 9, 64, device), torch.float16)
+    exact_here = device.type == "cuda" or onednn.is_exact()
+    monkeypatch.setattr(cublas, "_CHUNK", 256 * 9)
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: sizes.append(len(a)) or int_mm(a, b))
+    assert torch.equal(kernels.matmul(*arguments, "cublas").cpu(), oracle.product(*arguments))
+    assert sizes == ([256, 256, 88] if exact_here else [])
 
 
 @every_dtype
@@ -241,6 +277,8 @@ def test_opcheck(device):
     torch.library.opcheck(kernels.quantize, (x.t(), True, True))
     torch.library.opcheck(kernels.quantize_both, (x, True))
     torch.library.opcheck(kernels.dequantize, (*codes, 70, True, torch.bfloat16))
+    torch.library.opcheck(kernels.transpose_codes, (*codes, 70, True, False, torch.float16))
+    torch.library.opcheck(kernels.mm_fp32, (x, x.t()))
     torch.library.opcheck(kernels.matmul, (*codes, *codes, x[:, 0], torch.float32))
 
 

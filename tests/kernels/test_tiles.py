@@ -7,16 +7,17 @@ import torch
 
 from precision_kit.kernels import tiles
 from tests.kernels import oracle
-from tests.kernels.backends import DTYPES
+from tests.kernels.backends import DTYPES, launcher_on
 
 GEMM_TILES = sorted({tile for arch in tiles.SHARED_MEMORY for tile in tiles.gemm_tiles(arch)})
+GEMM_TILES = [tile for tile in GEMM_TILES if tile != tiles.HOPPER_TILE]  # See test_hopper_trial.py.
 ROW_TILES = sorted(
     {(t, i) for a in tiles.SHARED_MEMORY for i, d in enumerate(DTYPES) for t in tiles.row_tiles(a, d)}
 )
 
 
 def skip_unless_shipped(device, tile, tiles_of):
-    from precision_kit.kernels.gpu.dispatch import target_of
+    from precision_kit.kernels.triton.launcher import target_of
 
     if device.type == "cuda" and tile not in tiles_of(target_of(device).arch):
         pytest.skip("a tile of another architecture")
@@ -24,41 +25,47 @@ def skip_unless_shipped(device, tile, tiles_of):
 
 @pytest.mark.parametrize("tile", GEMM_TILES, ids=lambda tile: f"{tile} d{tile.dots}")
 def test_gemm_tile(triton_device, tile):
-    from precision_kit.kernels.gpu import gemm
+    from precision_kit.kernels.triton import gemm
 
     skip_unless_shipped(triton_device, tile, tiles.gemm_tiles)
     # Ragged in every size; for a split tile, two parts; for a persistent one, two tiles to a program.
     dtype = DTYPES[GEMM_TILES.index(tile) % 3]
-    arguments = (*oracle.operands(tile.m + 3, tile.n + 5, 4 * tile.k + 64, triton_device), dtype)
-    out = gemm.matmul(*arguments, tile, processors=1 if tile.kind == "tma" else 8)
+    arguments = (
+        *oracle.operands(tile.block_m + 3, tile.block_n + 5, 4 * tile.block_k + 64, triton_device),
+        dtype,
+    )
+    out = gemm.matmul(launcher_on(triton_device, 1 if tile.schedule == "tma" else 8), *arguments, tile)
     assert torch.equal(out.cpu(), oracle.product(*arguments))
 
 
-@pytest.mark.parametrize("kind", ["plain", "tma"])
-def test_the_grouped_order_reaches_every_tile(triton_device, kind):
-    from precision_kit.kernels.gpu import gemm
+@pytest.mark.parametrize("schedule", ["plain", "tma"])
+def test_the_grouped_order_reaches_every_tile(triton_device, schedule):
+    from precision_kit.kernels.triton import gemm
 
     arguments = (*oracle.operands(9 * 16 + 1, 2 * 16 + 1, 64, triton_device, bias=None), torch.float32)
-    out = gemm.matmul(*arguments, tiles.GemmTile(16, 16, 64, 4, 2, kind), processors=4)
+    out = gemm.matmul(launcher_on(triton_device, 4), *arguments, tiles.GemmTile(16, 16, 64, 4, 2, schedule))
     assert torch.equal(out.cpu(), oracle.product(*arguments))
 
 
 @pytest.mark.parametrize(("tile", "dtype"), [(tile, DTYPES[index]) for tile, index in ROW_TILES], ids=str)
 def test_row_tile(triton_device, tile, dtype):
-    from precision_kit.kernels.gpu import rows
+    from precision_kit.kernels.triton import one_pass
 
     skip_unless_shipped(triton_device, tile, lambda arch: tiles.row_tiles(arch, dtype))
     # A full row with two steps to a program; then several rows to a step, with a ragged last step.
     for shape in ((9, tile.blocks * 64), (tile.rows + 1, 3 * 64 - 5)):
         x = (torch.randn(shape) * torch.arange(1, shape[0] + 1)[:, None]).to(triton_device, dtype)
-        oracle.assert_quantized(*rows.quantize(x, True, tile, processors=1), x, True)
+        oracle.assert_quantized(*one_pass.quantize(launcher_on(triton_device, 1), x, True, tile), x, True)
 
 
-def test_the_row_kernels_division_is_exact():
-    largest = max(tile.blocks for tile, _ in ROW_TILES)
-    block, row_blocks = torch.arange(largest)[:, None], torch.arange(1, largest + 1)
-    scaled = block * ((2**20 + row_blocks - 1) // row_blocks)
-    assert torch.equal(scaled >> 20, block // row_blocks) and scaled.max() < 2**31
+@pytest.mark.parametrize("row_blocks", [3, 7, 37, 171, 255])
+def test_every_block_of_the_largest_tile_finds_its_row(triton_device, row_blocks):
+    from precision_kit.kernels.triton import one_pass
+
+    tile = tiles.RowTile(256, 4, 16) if triton_device.type == "cuda" else tiles.RowTile(512, 256, 4)
+    sizes = torch.arange(1, tile.blocks // row_blocks + 2)[:, None]
+    x = (torch.randn(len(sizes), row_blocks * 64) * sizes).to(triton_device, torch.float16)
+    oracle.assert_quantized(*one_pass.quantize(launcher_on(triton_device, 1), x, True, tile), x, True)
 
 
 @pytest.mark.parametrize("arch", [*tiles.SHARED_MEMORY, 87, 103, 121])
@@ -66,12 +73,16 @@ def test_every_shape_has_a_tile(arch):
     offered = set()
     for m, n, k, long in itertools.product((16, 32, 64, 128, 4096), (16, 16384), (64, 16384), (False, True)):
         candidates = tiles.gemm_candidates(arch, 100, m, n, k, long)
-        assert candidates and candidates[0].m <= max(m, 128 if m > 64 else 16)
-        assert all(tile.kind == "split" for tile in candidates) if long else candidates[0].kind == "plain"
+        assert candidates and candidates[0].block_m <= max(m, 128 if m > 64 else 16)
+        assert (
+            all(tile.schedule == "split" for tile in candidates)
+            if long
+            else candidates[0].schedule == "plain"
+        )
         offered.update(candidates)
     assert offered == set(tiles.gemm_tiles(arch))
     assert len(set(map(str, offered))) == len(offered)  # Tuning knows them by name.
-    assert any(tile.kind == "tma" for tile in offered) == (
+    assert any(tile.schedule == "tma" for tile in offered) == (
         arch in (90, 100) or (arch == 120 and tiles.triton_version() >= (3, 7))
     )
 

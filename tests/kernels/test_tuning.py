@@ -68,6 +68,29 @@ def test_lack_of_memory_condemns_no_kernel():
         tuning.choose("a problem", ["a"], check, lambda name: 1.0)
 
 
+def test_a_candidate_that_could_not_be_tried_keeps_a_slower_choice_off_the_disk():
+    def check(name):
+        if name == "fast":
+            raise OSError(28, "No space left on device")
+
+    times = {"slow": 2.0, "fast": 1.0}
+    with pytest.warns(RuntimeWarning, match="this process only.*No space left"):
+        assert tuning.choose("a problem", list(times), check, times.get) == "slow"
+    assert choose(times) == ("fast", ["slow", "fast"])
+
+
+def test_interrupted_work_is_tried_ever_less_often():
+    retries, attempts = tuning.Retries(), []
+
+    def work():
+        attempts.append(call)
+        raise torch.OutOfMemoryError
+
+    for call in range(1, 4000):  # noqa: B007
+        retries.attempt("key", "Work", work)
+    assert attempts == [2**power for power in range(12)] + [3072]
+
+
 def test_the_cache_directory(monkeypatch, tmp_path):
     monkeypatch.delenv("PRECISION_KIT_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
@@ -93,7 +116,7 @@ def test_the_product_check_sees_any_wrong_tile(m, fault):
 def test_the_quantizer_check_sees(fault):
     def quantize(x):
         results = list(
-            reference.quantize_both(x.nan_to_num() if fault == "drops NaN" else x, fault != "unrotated")
+            reference.quantize_both(x.nan_to_num() if fault == "drops NaN" else x, fault != "unrotated", True)
         )
         if fault == "truncates":
             results[0] -= results[0].sign() * (torch.rand(results[0].shape) < 0.5)
@@ -102,7 +125,7 @@ def test_the_quantizer_check_sees(fault):
         return results
 
     checks.check_quantize(
-        lambda x: reference.quantize_both(x, True), (70, 130), torch.float16, CPU, rotate=True
+        lambda x: reference.quantize_both(x, True, True), (70, 130), torch.float16, CPU, rotate=True
     )
     with pytest.raises(checks.MismatchError):
         checks.check_quantize(quantize, (70, 130), torch.float16, CPU, rotate=True)

@@ -20,6 +20,7 @@ from precision_kit.cli.bench.plot import save_plot
 from precision_kit.cli.bench.results import load_results, new_results, save_results
 from precision_kit.cli.bench.sizes import Shape, choose_sizes
 from precision_kit.cli.bench.suites import SUITES
+from precision_kit.cli.hopper import hopper_trial_report
 
 
 def _shape(value: str) -> Shape:
@@ -70,6 +71,9 @@ def _run_cases(args: argparse.Namespace, setting: Setting, results: Record) -> s
     """Add each case to `results` and to the file. Returns why the run stopped early, if it did."""
     deadline, gpu = time.monotonic() + args.time_limit, setting.device.type == "cuda"
     sizes = choose_sizes(gpu, args.quick, tuple(args.shape))
+    if report := hopper_trial_report(setting.device):
+        results["gluon"] = report
+        print(report, flush=True)
     with torch.cuda.device(setting.device) if gpu else contextlib.nullcontext():
         clock: Clock = CudaClock(setting.device) if gpu else CpuClock()
         for suite in dict.fromkeys(args.suite or SUITES):

@@ -57,6 +57,7 @@ class _Int8Products(TorchDispatchMode):
         matrices = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() >= 2]
         if isinstance(result, Tensor) and result.element_size() > 1:
             self.count += sum(matrix.dtype in (torch.int8, torch.uint8) for matrix in matrices) == 2
+        self.count += "quantized.linear_dynamic" in str(func)  # Its weight is packed into an object.
         return result
 
 

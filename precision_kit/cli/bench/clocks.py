@@ -6,24 +6,34 @@ import tempfile
 import time
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from precision_kit.cli.bench.case import Timing, Trial
 
+_NOISE = 1.1  # Calls made back to back may take this much longer than one alone, as the GPU's clock falls.
+
+
+class Sample(NamedTuple):
+    """The time of one call."""
+
+    seconds: float
+    host_bound: bool = False  # The GPU waited for the host, so this is not the GPU's own time.
+
 
 class CpuClock:
     """Wall-clock time, with warm caches."""
 
-    def seconds(self, trial: Trial, calls: int, timing: Timing) -> float:
-        """The time of one call. `calls` are averaged, unless each needs to be prepared."""
+    def sample(self, trial: Trial, calls: int, timing: Timing) -> Sample:
+        """Time one call. `calls` are averaged, unless each needs to be prepared."""
         if trial.prepare:
             trial.prepare()
             calls = 1
         start = time.perf_counter()
         for _ in range(calls):
             trial.run()
-        return (time.perf_counter() - start) / calls
+        return Sample((time.perf_counter() - start) / calls)
 
     def peak_bytes(self, trial: Trial) -> int:
         """The most that one call holds at once, beyond what was allocated before it."""
@@ -51,14 +61,17 @@ class CudaClock:
         size = max(4 * torch.cuda.get_device_properties(device).L2_cache_size, 256 << 20)
         self._filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
 
-    def seconds(self, trial: Trial, calls: int, timing: Timing) -> float:
-        """The time of one call. Only the "kernel" timing can prepare each."""
+    def sample(self, trial: Trial, calls: int, timing: Timing) -> Sample:
+        """Time one call. Only the "kernel" timing can prepare each."""
         if timing == "kernel":
             return self._cold(trial)
         steady = self._back_to_back(trial, calls)
-        return steady if timing == "host" else max(steady, self._cold(trial))
+        if timing == "host":
+            return Sample(steady, host_bound=True)
+        cold = self._cold(trial)
+        return Sample(max(steady, cold.seconds), cold.host_bound or steady > _NOISE * cold.seconds)
 
-    def _cold(self, trial: Trial) -> float:
+    def _cold(self, trial: Trial) -> Sample:
         # Reading the filler empties L2, and leaves no dirty lines for the trial to write back. It also keeps
         # the GPU busy while the host queues the trial, so that no gap between launches is timed.
         for reads in (2, 8, 32):
@@ -74,7 +87,7 @@ class CudaClock:
             end.synchronize()
             if host_was_ahead:
                 break
-        return start.elapsed_time(end) / 1e3
+        return Sample(start.elapsed_time(end) / 1e3, not host_was_ahead)
 
     def _back_to_back(self, trial: Trial, calls: int) -> float:
         start, end = _events()

@@ -48,7 +48,7 @@ def _gemm_contenders(setting: Setting, shape: Shape) -> list[Contender]:
 
 def gemm(setting: Setting, sizes: Sizes) -> Iterator[Case]:
     for shape in sizes.layers:
-        targets = (Target("int8", setting.baseline, 1.65, "H100"),) if shape == GPU_TARGET else ()
+        targets = (Target("int8", setting.baseline, 1.85, "H100"),) if shape == GPU_TARGET else ()
         yield Case(str(shape), functools.partial(_gemm_contenders, setting, shape), "kernel", targets)
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit.cli.bench.case import Case, Contender, Setting, Target, Trial
-from precision_kit.cli.bench.checks import INT8_LIMIT, compare, float_limit
+from precision_kit.cli.bench.checks import compare, float_limit
 from precision_kit.cli.bench.recipes import Forward, Recipe, inference_recipes, training_recipes
-from precision_kit.cli.bench.sizes import CPU_TARGET, GPU_TARGET, OVERHEAD, Shape, Sizes
+from precision_kit.cli.bench.sizes import CPU_TARGETS, GPU_TARGET, OVERHEAD, Shape, Sizes
+from precision_kit.kernels import onednn
 
 
 def take_gradients(tensors: list[Tensor]) -> list[Any]:
@@ -32,7 +33,7 @@ def _contenders(setting: Setting, shape: Shape, training: bool, compiled: bool) 
         expected += [grad.float() @ weight, grad.float().t() @ x.float(), grad.float().sum(0)]
 
     def make_trial(recipe: Recipe, model: nn.Module, forward: Forward) -> Trial:
-        limit = INT8_LIMIT if recipe.products else float_limit(setting.dtype)
+        limit = recipe.limit if recipe.products else float_limit(recipe.dtype or setting.dtype)
         check = functools.partial(compare, expected=expected, limit=limit)
         own_x = x.to(recipe.dtype or x.dtype).detach()
         if not training:
@@ -54,20 +55,26 @@ def _contenders(setting: Setting, shape: Shape, training: bool, compiled: bool) 
     return contenders
 
 
+def _inference_targets(baseline: str, shape: Shape) -> tuple[Target, ...]:
+    if shape == GPU_TARGET:
+        return (Target("int8", baseline, 1.75, "H100"),)
+    if shape in CPU_TARGETS and onednn.is_fast():
+        return Target("int8", baseline, 3 if shape.tokens > 1 else 1.5, "CPU"), Target(
+            "int8", "torchao", 1, "CPU"
+        )
+    return (Target("int8", baseline, 0.5, "CPU"),) if shape == CPU_TARGETS[0] else ()
+
+
 def inference(setting: Setting, sizes: Sizes) -> Iterator[Case]:
-    targets = {
-        GPU_TARGET: (Target("int8", setting.baseline, 1.55, "H100"),),
-        CPU_TARGET: (Target("int8", setting.baseline, 0.5, "CPU"),),
-    }
     for shape in sizes.layers:
         contenders = functools.partial(_contenders, setting, shape, False, shape in sizes.compiled)
-        yield Case(str(shape), contenders, "call", targets.get(shape, ()))
+        yield Case(str(shape), contenders, "call", _inference_targets(setting.baseline, shape))
 
 
 def training(setting: Setting, sizes: Sizes) -> Iterator[Case]:
     targets = (
-        Target("int8", setting.baseline, 1.28, "H100"),
-        Target("int8 grad_weight", setting.baseline, 1.45, "H100"),
+        Target("int8", setting.baseline, 1.35, "H100"),
+        Target("int8 grad_weight", setting.baseline, 1.55, "H100"),
         Target("int8", "torchao compiled", 1.05, "H100"),
         Target("int8 grad_weight", "torchao grad_weight compiled", 1.05, "H100"),
     )

@@ -47,14 +47,14 @@ def _checked_trial(contender: Contender, record: Record) -> Trial:
         warnings.simplefilter("always")
         try:
             trial = contender.build()
-            for _ in range(2):  # The first call compiles, tunes or makes state. Later ones are what is timed.
+            for _ in range(3):  # The first two compile, tune, plan or make state. Later ones are timed.
                 result = None
                 if trial.prepare:
                     trial.prepare()
                 result = trial.run()
             record["error"] = trial.check(result)
-        finally:  # A RuntimeWarning is how our kernels say that a slower path runs instead.
-            if notes := sorted({str(w.message) for w in caught if w.category is RuntimeWarning}):
+        finally:  # This is how our kernels say that a slower path runs instead.
+            if notes := sorted({str(w.message) for w in caught if issubclass(w.category, RuntimeWarning)}):
                 record["warnings"] = notes
     return trial
 
@@ -73,11 +73,12 @@ def _time_in_turns(
                 if record["status"] != "ok":
                     continue
                 with _recording_failure(record):
-                    seconds = clock.seconds(trials[name], calls[name], case.timing)
+                    seconds, host_bound = clock.sample(trials[name], calls[name], case.timing)
                     if turn < 0:
                         calls[name] = int(_SAMPLE_SECONDS / max(seconds, _SAMPLE_SECONDS / _MAX_CALLS)) or 1
                     else:
                         record.setdefault("samples", []).append(seconds)
+                        record["host_bound_rounds"] = record.get("host_bound_rounds", 0) + host_bound
                 if record["status"] != "ok" and not clock.is_alive():
                     return
     finally:

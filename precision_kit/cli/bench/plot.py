@@ -12,7 +12,7 @@ _COLORS = {
     "precision_kit": ["#0b57a4", "#3fa7e0"],
     "torchao": ["#d95f02", "#f2b134"],
     "bitsandbytes": ["#1b9e77"],
-    "torch": ["#666666"],
+    "torch": ["#666666", "#aaaaaa"],
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit.cli.bench.case import Contender, Setting, Trial
-from precision_kit.cli.bench.checks import require_int8
+from precision_kit.cli.bench.checks import INT8_LIMIT, require_int8
 from precision_kit.int8 import Int8Config, convert_int8_model_to_inference_mode, convert_to_int8
 
 Forward = Callable[[Tensor], Tensor]
@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     products: int  # How many of one layer's matrix products must then be in int8.
     dtype: torch.dtype | None = None  # Of its input, if that is not the baseline's.
     inductor_options: dict[str, Any] | None = None
+    limit: float = INT8_LIMIT  # The error that its int8 products may have.
 
     def contender(
         self, model: nn.Module, make_trial: Callable[["Recipe", nn.Module, Forward], Trial], compiled: bool
@@ -109,6 +110,10 @@ def _bitsandbytes(model: nn.Module, training: bool) -> None:
         setattr(model, name, layer if training else layer.to(weight.device).eval())
 
 
+def _torch_dynamic(model: nn.Module) -> None:
+    torch.ao.quantization.quantize_dynamic(model, {nn.Linear}, inplace=True)
+
+
 def _baseline(setting: Setting) -> Recipe:
     return Recipe(setting.baseline, "torch", lambda model: None, 0)
 
@@ -129,9 +134,15 @@ def training_recipes(setting: Setting) -> list[Recipe]:
 def inference_recipes(setting: Setting) -> list[Recipe]:
     """The baseline, then ours, then the peers."""
     tuned = {"coordinate_descent_tuning": True}
+    on_a_cpu = [
+        Recipe("bf16", "torch", nn.Module.bfloat16, 0, torch.bfloat16),
+        # It has one scale for the whole input, and only 7 bits of it.
+        Recipe("torch dynamic", "torch", _torch_dynamic, 1, limit=2 * INT8_LIMIT),
+    ]
     return [
         _baseline(setting),
         Recipe("int8", "precision_kit", _ours_for_inference, 1),
         Recipe("torchao", "torchao", _torchao_for_inference, 1, inductor_options=tuned),
         Recipe("bitsandbytes", "bitsandbytes", lambda model: _bitsandbytes(model, False), 1, torch.float16),
+        *(on_a_cpu if setting.device.type == "cpu" else ()),
     ]

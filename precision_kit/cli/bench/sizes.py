@@ -55,7 +55,7 @@ class Sizes(NamedTuple):
 
 
 GPU_TARGET = Shape(16384, 4096, 14336)
-CPU_TARGET = Shape(1024, 1024, 4096)
+CPU_TARGETS = Shape(2048, 768, 3072), Shape(128, 768, 3072), Shape(1, 768, 3072)
 GPU_STACK = Stack(1024, 16, 32768)  # 235M parameters
 CPU_STACK = Stack(512, 8, 9344)  # 30M
 OVERHEAD = Shape(32, 64, 64)  # Too small to keep a GPU busy, and large enough for `torch._int_mm`.
@@ -71,7 +71,7 @@ def choose_sizes(gpu: bool, quick: bool, shapes: tuple[Shape, ...] = ()) -> Size
     layers: tuple[Shape, ...]
     blocks: tuple[BlockShape, ...]
     if not gpu:
-        layers = (CPU_TARGET,) if quick else (CPU_TARGET, Shape(16, 1024, 4096))
+        layers = CPU_TARGETS[:1] if quick else CPU_TARGETS
         blocks = (_SMALL_BLOCK,)
     elif quick:
         layers, blocks = (GPU_TARGET, Shape(16384, 1280, 5120), Shape(16, 4096, 14336)), (_LLAMA,)

@@ -37,6 +37,8 @@ def _figures(record: Record) -> str:
         columns.append(f"{record['moved_bytes'] / seconds / 1e9:7.1f} GB/s")
     if "peak_bytes" in record:
         columns.append(f"peak {record['peak_bytes'] / 2**20:,.1f} MiB")
+    if 2 * record.get("host_bound_rounds", 0) > len(record["samples"]):
+        columns.append("the host set this time")
     return "  ".join(columns)
 
 

@@ -1,31 +1,34 @@
 import concurrent.futures
 import contextlib
+import functools
 import sys
 import types
 
 import pytest
 import torch
 
-from precision_kit import kernels
-from precision_kit.kernels import backend, int8_backend, int8_backend_for
+from precision_kit import PrecisionKitWarning, kernels
+from precision_kit.kernels import int8_backend, int8_backend_for, selection
 from tests.helpers import run_python
+from tests.kernels.backends import FASTEST_ON_CPU
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.delenv("PRECISION_KIT_BACKEND", raising=False)
-    monkeypatch.setattr(backend, "_resolved", {})
+    for name in ("_resolve_once", "_warn_if_int8_is_slow"):
+        monkeypatch.setattr(selection, name, functools.cache(getattr(selection, name).__wrapped__))
 
 
 def test_blocks_nest_and_override_the_environment(monkeypatch):
-    assert int8_backend_for("cpu") == "reference"
+    assert int8_backend_for("cpu") == FASTEST_ON_CPU
     monkeypatch.setenv("PRECISION_KIT_BACKEND", "cublas")
     assert int8_backend_for("cpu") == "cublas"
     with int8_backend("auto"):
         with contextlib.suppress(KeyError), int8_backend("cublas"):
             assert int8_backend_for("cpu") == "cublas"
             raise KeyError
-        assert int8_backend_for("cpu") == "reference"
+        assert int8_backend_for("cpu") == FASTEST_ON_CPU
     assert int8_backend_for("cpu") == "cublas"
 
 
@@ -67,15 +70,15 @@ def card(monkeypatch):
     pytest.importorskip("triton")
     card = types.SimpleNamespace(capability=(9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    monkeypatch.setattr("precision_kit.kernels.gpu.dispatch.start_driver", lambda: None)
+    monkeypatch.setattr("precision_kit.kernels.triton.launcher.start_driver", lambda: None)
     return card
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("capability", "hip", "name"),
-    [((12, 0), None, "triton"), ((8, 0), None, "triton"), ((7, 5), None, "cublas"),
-     ((6, 1), None, "reference"), ((9, 4), "6.4", "cublas")],
+    [((12, 0), None, "triton"), ((8, 0), None, "triton"), ((10, 0), None, "triton"),
+     ((7, 5), None, "cublas"), ((9, 4), "6.4", "cublas")],
 )  # fmt: skip
 def test_what_auto_takes(card, monkeypatch, capability, hip, name):
     card.capability = capability
@@ -86,29 +89,39 @@ def test_what_auto_takes(card, monkeypatch, capability, hip, name):
             int8_backend_for("cuda:0")
 
 
+@pytest.mark.parametrize(
+    ("capability", "name"), [((6, 1), "reference"), ((7, 0), "cublas"), ((10, 3), "triton")]
+)
+def test_a_card_without_fast_int8_gets_one_warning(card, capability, name):
+    card.capability = capability
+    with pytest.warns(PrecisionKitWarning, match="sm_{}{}.*no fast int8".format(*capability)) as caught:
+        assert int8_backend_for("cuda:0") == int8_backend_for("cuda:0") == name
+    assert len(caught) == 1
+
+
 def test_auto_says_once_why_a_good_card_gets_no_triton(card, monkeypatch):
     def start_driver():
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr("precision_kit.kernels.gpu.dispatch.start_driver", start_driver)
+    monkeypatch.setattr("precision_kit.kernels.triton.launcher.start_driver", start_driver)
     with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as caught:
         assert int8_backend_for("cuda:0") == int8_backend_for("cuda:0") == "cublas"
     assert len(caught) == 1
 
 
 def test_without_triton(card, monkeypatch):
-    monkeypatch.delattr("precision_kit.kernels.gpu.dispatch")
-    monkeypatch.setitem(sys.modules, "precision_kit.kernels.gpu.dispatch", None)
+    monkeypatch.delattr("precision_kit.kernels.triton.launcher")
+    monkeypatch.setitem(sys.modules, "precision_kit.kernels.triton.launcher", None)
     with pytest.warns(RuntimeWarning, match="Triton cannot be imported"):
         assert int8_backend_for("cuda:0") == "cublas"
 
 
 def test_a_cards_target(card, monkeypatch):
-    from precision_kit.kernels.gpu import dispatch
+    from precision_kit.kernels.triton import launcher
 
     properties = types.SimpleNamespace(major=8, minor=9, multi_processor_count=58, name="L4")
     monkeypatch.setattr(torch.cuda, "get_device_properties", {77: properties}.get)
-    assert dispatch.target_of(torch.device("cuda", 77)) == (89, 58, "L4")
+    assert launcher.target_of(torch.device("cuda", 77)) == (89, 58, "L4")
 
 
 def test_the_reference_imports_no_triton():
@@ -117,14 +130,3 @@ def test_the_reference_imports_no_triton():
         "import sys, torch; from precision_kit import kernels; kernels.quantize(torch.ones(2, 2), True);"
         "assert 'triton' not in sys.modules and not torch.cuda.is_initialized()",
     )
-
-
-def test_compiling_is_told_from_exporting():
-    class Probe(torch.nn.Module):
-        def forward(self, x):
-            return x + int(kernels.is_exporting())
-
-    x = torch.zeros(1)
-    assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
-    for strict in (False, True):
-        assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1

@@ -7,7 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from precision_kit.kernels.arithmetic import BLOCK, cdiv
-from precision_kit.kernels.gpu.language import (
+from precision_kit.kernels.protocol import Codes
+from precision_kit.kernels.tiles import RowTile
+from precision_kit.kernels.triton.common import (
     absmax_bits,
     multiply,
     narrow,
@@ -15,7 +17,7 @@ from precision_kit.kernels.gpu.language import (
     scale_and_inverse,
     to_codes,
 )
-from precision_kit.kernels.tiles import RowTile
+from precision_kit.kernels.triton.launcher import Launcher
 
 
 @triton.jit(do_not_specialize=["rows", "row_blocks", "tile_rows", "reciprocal", "span", "rotate"])
@@ -47,18 +49,19 @@ def quantize_rows_kernel(
         tl.store(target, to_codes(values, block_inverse), mask=live)
 
 
-def quantize(x: Tensor, rotate: bool, tile: RowTile, processors: int) -> tuple[Tensor, Tensor]:
+def quantize(launcher: Launcher, x: Tensor, rotate: bool, tile: RowTile) -> Codes:
     """Quantize `x`, whose rows are contiguous and no longer than `tile`."""
     rows, length = x.shape
     row_blocks = cdiv(length, BLOCK)
     tile_rows = min(tile.blocks // row_blocks, tile.rows)
-    codes = x.new_empty((rows, row_blocks * BLOCK), dtype=torch.int8)
-    scale = x.new_empty((rows,), dtype=torch.float32)
+    codes = launcher.empty((rows, row_blocks * BLOCK), torch.int8)
+    scale = launcher.empty((rows,), torch.float32)
     # Multiplying by this and shifting divides exactly while blocks * row_blocks <= 2^20.
     reciprocal = cdiv(1 << 20, row_blocks)
-    span = tile_rows * cdiv(rows, tile_rows * 8 * processors)  # About 8 programs to a multiprocessor.
+    span = tile_rows * cdiv(rows, tile_rows * 8 * launcher.target.num_sms)  # About 8 programs to each.
     # With fewer than 3 stages, the next load would start only once this step had ended.
-    quantize_rows_kernel[(cdiv(rows, span),)](
+    launcher.launch(
+        quantize_rows_kernel, cdiv(rows, span),
         x, codes, scale, rows, length, x.stride(0), row_blocks, tile_rows, reciprocal, span, int(rotate),
         tile.blocks, tile.rows, num_warps=tile.warps, num_stages=3, enable_fp_fusion=False,
     )  # fmt: skip
@@ -79,11 +82,14 @@ def dequantize_kernel(codes, scale, out, blocks, row_blocks, length, rotate, BLO
     tl.store(out + row[:, None] * length + column, values, mask=live[:, None] & (column < length))
 
 
-def dequantize(codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype) -> Tensor:
+def dequantize(
+    launcher: Launcher, codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype
+) -> Tensor:
     """Dequantize contiguous `codes`."""
-    out = codes.new_empty((codes.shape[0], length), dtype=dtype)
+    out = launcher.empty((codes.shape[0], length), dtype)
     blocks, tile_blocks = codes.numel() // BLOCK, 128
-    dequantize_kernel[(cdiv(blocks, tile_blocks),)](
-        codes, scale, out, blocks, codes.shape[1] // BLOCK, length, int(rotate), tile_blocks, num_warps=4
-    )
+    launcher.launch(
+        dequantize_kernel, cdiv(blocks, tile_blocks),
+        codes, scale, out, blocks, codes.shape[1] // BLOCK, length, int(rotate), tile_blocks, num_warps=4,
+    )  # fmt: skip
     return out

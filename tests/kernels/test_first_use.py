@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from precision_kit.kernels import reference, tiles, tuning
+from precision_kit.kernels import checks, reference, tiles, tuning
 from tests.kernels import oracle
 from tests.kernels.backends import INTERPRETED, int_mm_with_cuda_rules
 
@@ -14,19 +14,21 @@ from tests.kernels.backends import INTERPRETED, int_mm_with_cuda_rules
 @pytest.fixture
 def gpu(triton_device, monkeypatch):
     """Timings come in order from `gpu.times`, and then are all 1."""
-    from precision_kit.kernels.gpu import dispatch, gemm, rows, two_pass
+    from precision_kit.kernels.triton import backend, gemm, gemm_choice, launcher, one_pass, two_pass
 
-    gpu = types.SimpleNamespace(device=triton_device, times=[], timed=0, backend=dispatch.TritonBackend)
-    gpu.dispatch, gpu.gemm, gpu.rows, gpu.two_pass = dispatch, gemm, rows, two_pass
+    gpu = types.SimpleNamespace(device=triton_device, times=[], timed=0, backend=backend.TritonBackend)
+    gpu.gemm, gpu.choice, gpu.one_pass, gpu.two_pass = gemm, gemm_choice, one_pass, two_pass
+    gpu.launcher = launcher
 
     def milliseconds(function):
         gpu.timed += 1
         return gpu.times.pop(0) if gpu.times else 1.0
 
-    monkeypatch.setattr(dispatch, "_milliseconds", milliseconds)
+    monkeypatch.setattr(gemm_choice, "_milliseconds", milliseconds)
     monkeypatch.setattr(torch, "_int_mm", int_mm_with_cuda_rules)
     if INTERPRETED:
-        monkeypatch.setattr(dispatch, "target_of", lambda device: dispatch.Target(90, 2, "a stand-in"))
+        monkeypatch.setattr(launcher, "target_of", lambda device: launcher.Target(90, 2, "a stand-in"))
+        monkeypatch.setattr(torch, "_int_mm", lambda a, b: a.int() @ b.int())  # This CPU's may saturate.
     return gpu
 
 
@@ -76,11 +78,12 @@ def test_cublaslt_competes_under_auto_alone(gpu):
 def test_cublaslt_finishes_a_sum_past_int32(gpu):
     a, a_scale, b, b_scale, bias = oracle.operands(2, 3, 133_184, gpu.device)
     arguments = a.fill_(127), a_scale, b.fill_(127), b_scale, bias, torch.float32
-    assert torch.equal(gpu.dispatch._cublas_matmul(*arguments).cpu(), oracle.product(*arguments))
+    out = gpu.choice.cublas_product(gpu.launcher.Launcher(gpu.device), *arguments)
+    assert torch.equal(out.cpu(), oracle.product(*arguments))
 
 
 def test_a_wrong_tile_is_dropped(gpu, monkeypatch):
-    corrupt(monkeypatch, gpu.gemm, "matmul", lambda tile, processors: tile.m == 16)
+    corrupt(monkeypatch, gpu.gemm, "matmul", lambda tile: tile.block_m == 16)
     with pytest.warns(RuntimeWarning, match="16x32x256.*1 of 420 products differ"):
         multiply(gpu.backend(auto=False), gpu.device)
     assert stored_choices() == ["plain 64x64x128 w4 s4"]
@@ -88,7 +91,7 @@ def test_a_wrong_tile_is_dropped(gpu, monkeypatch):
 
 def test_when_no_triton_product_is_right(gpu, monkeypatch):
     corrupt(monkeypatch, gpu.gemm, "matmul")
-    corrupt(monkeypatch, gpu.gemm, "finish")
+    corrupt(monkeypatch, gpu.choice, "cublas_product")
     with pytest.warns(RuntimeWarning, match="failed its check"):
         multiply(gpu.backend(auto=True), gpu.device)
         with pytest.raises(RuntimeError, match="No Triton kernel passed"):
@@ -97,18 +100,18 @@ def test_when_no_triton_product_is_right(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kernel", ["rows.quantize", "two_pass.quantize", "two_pass.quantize_both", "rows.dequantize"]
-)
+    "kernel",
+    ["one_pass.quantize", "two_pass.quantize", "two_pass.quantize_both", "one_pass.dequantize",
+     "two_pass.transpose_codes"],
+)  # fmt: skip
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_quantizer_is_checked_once(gpu, monkeypatch, kernel):
     module, op = kernel.split(".")
     x = torch.randn(5, 70, dtype=torch.float16, device=gpu.device)
-    if op == "dequantize":
-        arguments = *reference.quantize(x, False, False), 70, False, torch.float16
-    else:
-        arguments = (
-            (x, False) if op == "quantize_both" else (x.t() if module == "two_pass" else x, False, False)
-        )
+    arguments = {
+        "dequantize": (*reference.quantize(x, False, False), 70, False, x.dtype),
+        "transpose_codes": (*reference.quantize(x, False, False), 70, False, False, x.dtype),
+    }.get(op, (x.t() if kernel == "two_pass.quantize" else x, False, op == "quantize_both"))
 
     def run(backend):
         torch.testing.assert_close(getattr(backend, op)(*arguments), getattr(reference, op)(*arguments))
@@ -116,14 +119,15 @@ def test_a_quantizer_is_checked_once(gpu, monkeypatch, kernel):
     backend = gpu.backend(auto=False)
     run(backend)
     with monkeypatch.context() as patch:
-        patch.delattr(tuning, "failure_of")
+        patch.delattr(tuning, "verdict_of")
         run(backend)
 
-    monkeypatch.setattr(getattr(gpu, module), op, getattr(reference, op))
+    def quickly(launcher, *arguments, **options):
+        arguments = (*arguments[:2], False) if kernel == "one_pass.quantize" else arguments
+        return getattr(reference, op)(*arguments, **options)
+
+    monkeypatch.setattr(getattr(gpu, module), op, quickly)
     corrupt(monkeypatch, getattr(gpu, module), op)
-    if kernel == "rows.quantize":
-        wrong = gpu.rows.quantize
-        monkeypatch.setattr(gpu.rows, op, lambda x, rotate, tile, processors: wrong(x, rotate, False))
     backend = gpu.backend(auto=True)
     with pytest.warns(RuntimeWarning, match=f"{op} failed its check.*MismatchError"):
         run(backend)
@@ -132,11 +136,66 @@ def test_a_quantizer_is_checked_once(gpu, monkeypatch, kernel):
         run(gpu.backend(auto=False))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_short_of_memory_the_default_tile_serves_and_tuning_comes_later(gpu, monkeypatch):
+    def out_of_memory(function):
+        raise torch.OutOfMemoryError
+
+    backend = gpu.backend(auto=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.choice, "_milliseconds", out_of_memory)
+        for _ in range(3):
+            multiply(backend, gpu.device)
+    assert not stored_choices()
+    multiply(backend, gpu.device)
+    assert gpu.timed == 3 and stored_choices()
+
+
+def test_an_interrupted_check_condemns_no_quantizer(gpu, monkeypatch):
+    def refuse(*arguments, **options):
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    backend, x = gpu.backend(auto=False), torch.randn(5, 70, device=gpu.device)
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="tried again.*synchronizing"):
+        patch.setattr(checks, "check_quantize", refuse)
+        oracle.assert_quantized(*backend.quantize(x, True, False), x, True)
+    corrupt(monkeypatch, gpu.one_pass, "quantize")
+    with pytest.raises(RuntimeError, match="MismatchError"):
+        backend.quantize(x, True, False)
+
+
+def test_no_plan_keeps_a_kernel_that_is_not_tuned_yet(gpu, monkeypatch):
+    backend, operands = gpu.backend(auto=False), oracle.operands(20, 21, 64, gpu.device)
+
+    def record():
+        return backend.record(lambda ops: [ops.matmul(*operands, torch.float16)], operands)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.choice, "is_capturing", lambda device: True)
+        assert record()[1:] == (None, True)
+    assert record().replay is not None
+
+
+@pytest.mark.parametrize(
+    ("error", "is_verdict"), [(ValueError("bad tile"), True), (OSError(28, "Full"), False)]
+)
+def test_only_the_kernels_own_compile_error_is_a_verdict(gpu, monkeypatch, error, is_verdict):
+    def compile_for(kernel, arguments, options):
+        if options["num_warps"] == 2:
+            raise error
+
+    monkeypatch.setattr(gpu.launcher, "compile_for", compile_for)
+    with pytest.warns(RuntimeWarning, match="failed its check" if is_verdict else "could not be tried"):
+        multiply(gpu.backend(auto=False), gpu.device)
+    assert stored_choices() == ["plain 64x64x128 w4 s4"] * is_verdict
+
+
 def test_nothing_is_checked_or_tuned_during_graph_capture(gpu, monkeypatch):
     backend, x = gpu.backend(auto=True), torch.randn(5, 70, device=gpu.device)
     with monkeypatch.context() as patch:
-        patch.setattr(gpu.dispatch, "is_capturing", lambda device: True)
-        patch.delattr(gpu.dispatch, "checks")
+        for module in ("backend", "gemm_choice"):
+            patch.setattr(f"precision_kit.kernels.triton.{module}.is_capturing", lambda device: True)
+        patch.delattr(tuning.Retries, "attempt")
         multiply(backend, gpu.device)
         oracle.assert_quantized(*backend.quantize(x, True, False), x, True)
     assert gpu.timed == 0

@@ -8,12 +8,14 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
+
+from precision_kit.kernels.plans import forget_plans
+from precision_kit.kernels.triton.private import intercept_launches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +27,26 @@ class Compiled:
     spill_bytes: int
     shared_bytes: int
     ptx: str = dataclasses.field(repr=False)
+    cubin: bytes = dataclasses.field(repr=False)
+
+    def sass(self) -> str:
+        """The machine code, as text."""
+        return _run_on_cubin(triton.knobs.nvidia.nvdisasm.path, "--print-code", self.cubin)
+
+
+def _run_on_cubin(tool: str, option: str, cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "kernel.cubin")
+        path.write_bytes(cubin)
+        return subprocess.run([tool, option, path], capture_output=True, text=True, check=True).stdout
 
 
 @functools.cache
 def _describe(kernel: Any) -> Compiled:
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "kernel.cubin")
-        path.write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
+    report = _run_on_cubin(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
     usage = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", report)}
-    return Compiled(kernel.name, usage["REG"], usage["STACK"], kernel.metadata.shared, kernel.asm["ptx"])
+    return Compiled(kernel.name, usage["REG"], usage["STACK"], kernel.metadata.shared, ptx, cubin)
 
 
 class _AbsentGpu:
@@ -59,13 +70,16 @@ def compile_only(arch: int) -> Iterator[list[Compiled]]:
     This replaces Triton's driver for the whole process until the block ends.
     """
     launches: list[Compiled] = []
-    run = JITFunction.run
 
-    def record(function: Any, *args: Any, **kwargs: Any) -> None:
-        launches.append(_describe(run(function, *args, **{**kwargs, "warmup": True})))
+    def on_launch(kernel: Any) -> object:
+        launch = _describe(kernel)
+        launches.append(launch)
+        # A plan that replays this launch adds it again.
+        return SimpleNamespace(run=lambda *_: launches.append(launch), function=None, packed_metadata=None)
 
-    with (
-        mock.patch.object(driver, "_active", _AbsentGpu(arch)),
-        mock.patch.object(JITFunction, "run", record),
-    ):
-        yield launches
+    forget_plans()
+    try:
+        with intercept_launches(_AbsentGpu(arch), on_launch):
+            yield launches
+    finally:
+        forget_plans()
