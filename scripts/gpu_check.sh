@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CUDA tests and then the benchmark in under 9 minutes, from a checkout, with no install or network.
-# Each stage writes to OUTDIR as it goes, and runs whatever became of the other.
+# Each stage writes to OUTDIR as it goes, and runs whatever became of the other. A test that hangs is stopped
+# after two minutes, the others go on, and tracebacks.txt gets each traceback at once.
 # Without a GPU the CUDA tests skip, a few others run, and the benchmark takes tiny sizes.
 set -uo pipefail
 shopt -s extglob
@@ -46,7 +47,7 @@ stage() {
 tests=(tests/kernels tests/int8 tests/!(kernels|int8|data|__pycache__)/ tests/test_*.py)
 tests+=(-m 'cuda or smoke' -v --tb=short --continue-on-collection-errors -p no:cacheprovider)
 workers=$(($(env -u OMP_NUM_THREADS nproc) / 2)) # Compiling takes most of the time, and one core.
-"$python" -c 'import xdist' 2>/dev/null && tests+=(-n $((workers < 8 ? workers : 8)))
+"$python" -c 'import xdist' 2>/dev/null && tests+=(-n $((workers < 8 ? workers : 8)) --max-worker-restart 100)
 bench=(--quick --output "$out")
 if gpu=$(timeout 60 "$python" -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null); then
   note "GPU: $gpu"
@@ -55,6 +56,6 @@ else
   bench+=(--shape 32x64x64 --rounds 1 --skip compile)
 fi
 
-stage tests $((budget / 2)) -m pytest "${tests[@]}"
+stage tests $((budget / 2)) scripts/gpu_tests.py "$out" 120 "${tests[@]}"
 stage bench "$budget" -m precision_kit bench "${bench[@]}"
 exit $status
