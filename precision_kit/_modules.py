@@ -1,6 +1,7 @@
 """The one way this package walks a model and swaps its modules."""
 
 import difflib
+import sys
 from collections.abc import Iterable, Mapping
 
 from torch import nn
@@ -11,6 +12,12 @@ def check_module(value: object, argument: str = "model") -> None:
         raise TypeError(
             f"{argument} must be a torch.nn.Module, got {type(value).__name__}: pass the model itself."
         )
+
+
+def imported_class(module: str, name: str) -> tuple[type, ...]:
+    """A class for `isinstance`, without importing it. Until someone else does, it has no instances."""
+    found = getattr(sys.modules.get(module), name, None)
+    return () if found is None else (found,)
 
 
 def names_by_module(root: nn.Module, prefix: str = "") -> dict[nn.Module, list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from precision_kit.int8.kinds import kind_of
+from precision_kit.int8.layers.registry import kind_of
 
 BYPASSED = "its parent uses its weight and never calls it"
 

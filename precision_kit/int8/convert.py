@@ -12,9 +12,9 @@ from precision_kit._modules import check_module, names_by_module
 from precision_kit._warnings import warn_caller
 from precision_kit.int8.bypass import bypassed_layers
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.fast_paths import close_fast_paths, reopen_fast_paths
-from precision_kit.int8.kinds import kind_of, obstacle_to_float, to_float, to_int8
-from precision_kit.int8.layer import Int8Layer, checked_config
+from precision_kit.int8.fast_paths import disable_fused_paths, restore_fused_paths
+from precision_kit.int8.layers.base import Int8Layer, checked_config
+from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_not_restorable
 from precision_kit.int8.report import ConversionReport, make_report
 from precision_kit.int8.selection import Selector, select
 
@@ -56,7 +56,7 @@ def convert_to_int8(
     if min_features < 0:
         raise ValueError(f"min_features is {min_features}: pass 0 or more.")
     names = names_by_module(model)
-    reasons = select(names, include, exclude, min_features)
+    reasons = select(names, include, exclude, min_features, options={})
     bypassed = bypassed_layers(names)
     if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
         warn_caller(
@@ -67,7 +67,7 @@ def convert_to_int8(
     for module, reason in reasons.items():
         if reason is None and (kind := kind_of(module)):
             to_int8(module, kind, config)
-    close_fast_paths(model, set(int8_layers(model).values()))
+    disable_fused_paths(model, set(int8_layers(model).values()))
     report = make_report(names, reasons)
     if not report.converted:
         counts = collections.Counter(report.skipped.values()).most_common(5)
@@ -91,7 +91,7 @@ def convert_int8_model_to_inference_mode(model: Model, dtype: torch.dtype | None
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is {dtype!r}: pass a floating-point torch.dtype, or None.")
     for name, layer in int8_layers(model).items():
-        layer._check_freezable(f"The layer {name!r}")
+        layer._check_quantizable(f"The layer {name!r}")
     modules: list[Any] = [m for m in model.modules() if _prepares(m) or _weight_dtype(m) == torch.int8]
     if not modules:
         warn_caller("The model has no int8 layer, and is unchanged: call convert_to_int8 first.")
@@ -129,7 +129,7 @@ def convert_to_float(model: Model) -> Model:
     """
     layers = int8_layers(model)
     for name, layer in layers.items():
-        if reason := obstacle_to_float(layer):
+        if reason := why_not_restorable(layer):
             raise ValueError(
                 f"The layer {name!r} cannot be converted to float, because {reason}. "
                 "Load its state dict into a float model instead."
@@ -138,5 +138,5 @@ def convert_to_float(model: Model) -> Model:
         warn_caller("The model has no int8 layer of precision_kit's, and is unchanged.")
     for layer in layers.values():
         to_float(layer)
-    reopen_fast_paths(model, layers.values())
+    restore_fused_paths(model, layers.values())
     return model

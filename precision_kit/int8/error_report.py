@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from precision_kit.int8.convert import int8_layers
-from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.report import format_table
 
 
@@ -111,7 +111,9 @@ def int8_error_report(model: nn.Module, /, *example_args: Any, **example_kwargs:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with torch.no_grad():
             model(*example_args, **example_kwargs)
-    rows = [LayerError(n, o.error(), len(o.norms), bool(o.layer._frozen)) for n, o in observers.items()]
+    rows = [
+        LayerError(n, o.error(), len(o.norms), bool(o.layer._inference_weights)) for n, o in observers.items()
+    ]
     return Int8ErrorReport(sorted(rows, key=_badness, reverse=True))
 
 

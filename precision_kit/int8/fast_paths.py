@@ -16,20 +16,20 @@ def _hook_ids(layer: nn.Module) -> list[int]:
     return [key for key, hook in layer._forward_pre_hooks.items() if hook is _must_be_called]
 
 
-def insist_on_calls(layer: nn.Module) -> None:
+def disable_fused_path(layer: nn.Module) -> None:
     if not _hook_ids(layer):
         layer.register_forward_pre_hook(_must_be_called)
 
 
-def close_fast_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
+def disable_fused_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
     """Make sure that `layers` are called. Hooks cost time, so only those that may need one get one."""
     if model in layers:  # Its parent is unknown.
-        insist_on_calls(model)
+        disable_fused_path(model)
     for parent in model.modules():
         if isinstance(parent, nn.TransformerEncoderLayer):
             for layer in parent.modules():
                 if layer in layers:
-                    insist_on_calls(layer)
+                    disable_fused_path(layer)
         elif (
             isinstance(parent, nn.TransformerEncoder)
             and getattr(parent, "use_nested_tensor", False)
@@ -39,8 +39,8 @@ def close_fast_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
             setattr(parent, _WAS_NESTED, True)
 
 
-def reopen_fast_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
-    """Undo `close_fast_paths`, for `layers` that are float again."""
+def restore_fused_paths(model: nn.Module, layers: Collection[nn.Module]) -> None:
+    """Undo `disable_fused_paths`, for `layers` that are float again."""
     for layer in layers:
         for key in _hook_ids(layer):
             del layer._forward_pre_hooks[key]

@@ -10,10 +10,10 @@ from precision_kit._modules import check_module, names_by_module, replace_module
 from precision_kit._warnings import warn_caller
 from precision_kit.int8.bypass import BYPASSED, bypassed_layers
 from precision_kit.int8.convert import Model
-from precision_kit.int8.fast_paths import close_fast_paths
-from precision_kit.int8.kinds import kind_of, own_behaviour
-from precision_kit.int8.layer import Int8Layer, is_plain
-from precision_kit.int8.linear import Int8Linear
+from precision_kit.int8.fast_paths import disable_fused_paths
+from precision_kit.int8.layers.base import Int8Layer, is_plain
+from precision_kit.int8.layers.linear import Int8Linear
+from precision_kit.int8.layers.registry import kind_of, why_weights_are_computed
 from precision_kit.int8.selection import Names, as_names
 
 _HOOK_TABLES = (
@@ -58,7 +58,7 @@ def replace_linear(
     for old, new in replacements.items():
         _take_hooks(old, new)
     replace_modules(model, replacements)
-    close_fast_paths(model, set(replacements.values()))
+    disable_fused_paths(model, set(replacements.values()))
     return model
 
 
@@ -85,8 +85,8 @@ def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
     uncalled |= dict.fromkeys(bypassed_layers(names), BYPASSED)
     chosen, skipped = [], []
     for layer in (layer for layer, last in linears.items() if last.intersection(wanted)):
-        reason = uncalled.get(layer) or own_behaviour(layer, Int8Linear)
-        if isinstance(layer, Int8Layer) and layer._frozen:
+        reason = uncalled.get(layer) or _own_behaviour(layer)
+        if isinstance(layer, Int8Layer) and layer._inference_weights:
             reason = "an int8 inference layer: call convert_to_float first"
         if reason:
             skipped.append(f"{names[layer][0]} ({reason})")
@@ -97,6 +97,15 @@ def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
     if skipped:
         warn_caller(f"replace_linear left these as they were: {', '.join(skipped)}.")
     return chosen
+
+
+def _own_behaviour(layer: nn.Linear) -> str | None:
+    """What this layer does that another class, given its weights, would not."""
+    if Int8Linear._has_own_forward(type(layer)):
+        return f"{type(layer).__name__} has its own forward"
+    if "forward" in vars(layer):
+        return "its forward has been replaced"
+    return why_weights_are_computed(layer, Int8Linear)
 
 
 def _replacement(old: Any, factory: Callable[[int, int, bool], nn.Module], copy_weights: bool) -> nn.Module:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.layers.registry import kind_of
 from precision_kit.int8.selection import Names, is_router
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -92,19 +93,11 @@ def _other_weights(module: nn.Module, name: str) -> Iterator[tuple[str, int, str
         yield full_name, parameter.numel(), reason
 
 
-def _layer_weights(layer: nn.Module) -> int:
-    if isinstance(layer, nn.Linear):  # Reading a parametrized weight would run its parametrization.
-        return layer.in_features * layer.out_features
-    if isinstance(layer, nn.MultiheadAttention):
-        return layer.embed_dim * (layer.embed_dim + layer.kdim + layer.vdim)
-    return layer.weight.numel()  # type: ignore[operator]
-
-
-def _bytes(names: Names, frozen: bool) -> int:
+def _bytes(names: Names, for_inference: bool) -> int:
     sizes, codes = {}, 0
     for module in names:
-        trains = isinstance(module, Int8Layer) and not module._frozen
-        shapes = module._shapes(module) if frozen and trains else {}  # type: ignore[operator]
+        trains = isinstance(module, Int8Layer) and not module._inference_weights
+        shapes = module._shapes(module) if for_inference and trains else {}  # type: ignore[operator]
         codes += sum(rows * (kernels.padded(length) + 4) + 4 for rows, length in shapes.values())
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if name not in shapes:
@@ -115,11 +108,12 @@ def _bytes(names: Names, frozen: bool) -> int:
 def make_report(names: Names, reasons: Mapping[nn.Module, str | None]) -> ConversionReport:
     converted, skipped, weights, in_int8 = [], {}, {}, 0
     for module, (name, *_) in names.items():
-        if module not in reasons:
+        kind = kind_of(module) if module in reasons else None
+        if kind is None:
             for key, count, reason in _other_weights(module, name):
                 weights[key], skipped[key] = count, reason
             continue
-        weights[name] = _layer_weights(module)
+        weights[name] = kind._count_weights(module)
         in_int8 += weights[name] * isinstance(module, Int8Layer)
         if why := reasons[module]:
             skipped[name] = why

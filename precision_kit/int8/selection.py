@@ -13,8 +13,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from precision_kit._modules import suggest_names
 from precision_kit.int8.bypass import BYPASSED, bypassed_layers
-from precision_kit.int8.kinds import kind_of, obstacle
-from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.layers.registry import kind_of, why_not_convertible
 
 Selector = str | Iterable[str] | Callable[[nn.Module, str], bool] | None
 Names = Mapping[nn.Module, list[str]]
@@ -45,15 +45,23 @@ def as_names(value: object, argument: str, alternative: str = "") -> list[str]:
 
 
 def select(
-    names: Names, include: Selector, exclude: Selector, min_features: int
+    names: Names, include: Selector, exclude: Selector, min_features: int, options: Mapping[str, bool]
 ) -> dict[nn.Module, str | None]:
-    """Each layer that has an int8 form, with the reason to leave it as it is, or None to convert it."""
-    layers = {module: kind for module in names if (kind := kind_of(module))}
+    """Each layer that has an int8 form, with the reason to leave it as it is, or None to convert it.
+
+    `options` has the keywords that switch kinds on. The float layers of a kind that is off are left out.
+    """
+    layers = {
+        module: kind
+        for module in names
+        if (kind := kind_of(module))
+        and (isinstance(module, Int8Layer) or kind._option is None or options[kind._option])
+    }
     attention_of: dict[nn.Module, nn.Module] = {
         m.out_proj: m for m in layers if isinstance(m, nn.MultiheadAttention)
     }
-    included = _matching(include, "include", names) if include is not None else set()
-    excluded = _matching(exclude, "exclude", names) if exclude is not None else set()
+    included = _matching(include, "include", names, layers) if include is not None else set()
+    excluded = _matching(exclude, "exclude", names, layers) if exclude is not None else set()
     defaults = _default_reasons(names) if include is None else {}
 
     reasons: dict[nn.Module, str | None] = {}
@@ -66,7 +74,7 @@ def select(
         elif include is not None and not included & {layer, attention}:
             reason = "not included"
         else:
-            reason = obstacle(layer, kind) or defaults.get(layer)
+            reason = why_not_convertible(layer, kind) or defaults.get(layer)
             if not reason and min(map(min, kind._shapes(layer).values())) < min_features:
                 reason = f"narrower than min_features={min_features}"
         if not reason and not _is_called(layer, attention, reasons):
@@ -83,8 +91,10 @@ def _is_called(
     return isinstance(attention, Int8Layer) or reasons.get(attention, "") is None
 
 
-def _matching(selector: Selector, argument: str, names: Names) -> set[nn.Module]:
-    layers = {module: aliases for module, aliases in names.items() if kind_of(module)}
+def _matching(
+    selector: Selector, argument: str, names: Names, candidates: Iterable[nn.Module]
+) -> set[nn.Module]:
+    layers = {module: names[module] for module in candidates}
     if callable(selector) and not isinstance(selector, (type, nn.Module)):
         return {layer for layer, aliases in layers.items() if any(selector(layer, n) for n in aliases)}
     matching: set[nn.Module] = set()

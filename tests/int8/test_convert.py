@@ -327,7 +327,7 @@ def test_convert_to_float_dequantizes_inference_layers(device):
         assert relative_error(new, old) < 0.01
 
 
-@pytest.mark.parametrize("name", ["config", "weight_scale", "_frozen", "_linear"])
+@pytest.mark.parametrize("name", ["config", "weight_scale", "_inference_weights", "_linear"])
 def test_an_attribute_that_the_int8_layer_needs_is_never_overwritten(name):
     model = mlp()
     model[0].register_buffer(name, torch.ones(()))

@@ -7,13 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from precision_kit.int8.layer import Int8Layer
+from precision_kit.int8.layers.base import StandardLayer
+from precision_kit.int8.layers.registry import register
 
 
-class Int8MultiheadAttention(Int8Layer, nn.MultiheadAttention):
+@register
+class Int8MultiheadAttention(StandardLayer, nn.MultiheadAttention):
     """Made by `convert_to_int8`. The attention itself, between the projections, stays in float."""
 
     _float_class = nn.MultiheadAttention
+
+    @staticmethod
+    def _standard_classes() -> tuple[type, ...]:
+        return (nn.MultiheadAttention,)
+
+    @classmethod
+    def _count_weights(cls, module: Any) -> int:
+        return module.embed_dim * (module.embed_dim + module.kdim + module.vdim)
 
     @staticmethod
     def _matrix_names(module: Any) -> tuple[str, ...]:
@@ -96,7 +106,9 @@ class Int8MultiheadAttention(Int8Layer, nn.MultiheadAttention):
             x, rows = inputs[first], slice(first * self.embed_dim, last * self.embed_dim)
             if last - first == 3:
                 out = self._linear(x, names[0], bias)
-            elif self.config.weight_scale == "tensor":  # Some of the rows would get a scale of their own.
+            elif (
+                self.int8_config.weight_scale == "tensor"
+            ):  # Some of the rows would get a scale of their own.
                 out = self._linear(x, names[0], bias)[..., rows]
             else:
                 out = self._linear(x, names[0], None if bias is None else bias[rows], rows)

@@ -1,4 +1,4 @@
-"""The int8 forms of `nn.Linear` and of transformers' `Conv1D`."""
+"""The int8 form of `nn.Linear`."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from precision_kit import kernels
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.fast_paths import insist_on_calls
-from precision_kit.int8.layer import Int8Layer, checked_config
+from precision_kit.int8.fast_paths import disable_fused_path
+from precision_kit.int8.layers.base import StandardLayer, checked_config
+from precision_kit.int8.layers.registry import register
 
 
-class Int8Linear(Int8Layer, nn.Linear):
+@register
+class Int8Linear(StandardLayer, nn.Linear):
     """An `nn.Linear` whose matrix products run in int8.
 
     It trains ordinary float Parameters, under the usual state-dict keys, and follows autocast.
@@ -35,22 +37,15 @@ class Int8Linear(Int8Layer, nn.Linear):
             raise TypeError(f"dtype is {dtype}: an int8 layer's weights are float32, float16 or bfloat16.")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.config = config
-        insist_on_calls(self)
+        disable_fused_path(self)
+
+    @staticmethod
+    def _standard_classes() -> tuple[type, ...]:
+        return (nn.Linear,)
+
+    @classmethod
+    def _count_weights(cls, module: Any) -> int:
+        return module.in_features * module.out_features  # Reading the weight could run a parametrization.
 
     def forward(self, input: Tensor) -> Tensor:
         return self._linear(input, "weight", self.bias)
-
-
-class Int8Conv1D(Int8Layer):
-    """Mixed into GPT-2's `Conv1D`, a linear layer that stores its weight as (in, out)."""
-
-    _transposed = True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x, "weight", self.bias)
-
-    def extra_repr(self) -> str:
-        out_features, in_features = self._shapes(self)["weight"]
-        return ", ".join(filter(None, [f"nf={out_features}, nx={in_features}", super().extra_repr()]))
-
-    __repr__ = nn.Module.__repr__

@@ -1,0 +1,311 @@
+"""What every int8 layer shares: float weights while it trains, and codes alone for inference."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from precision_kit import kernels
+from precision_kit._torch_private import is_managed_by_fsdp
+from precision_kit.int8.config import Int8Config
+from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
+from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer, rotation_marker
+from precision_kit.int8.weight_view import READ_ONLY, WeightView
+
+
+class InferenceWeight(NamedTuple):
+    """What the codes do not say about the float weight that they replaced."""
+
+    shape: tuple[int, ...]  # As the float class stores it.
+    in_features: int
+    requires_grad: bool
+
+
+def checked_config(config: object) -> Int8Config:
+    if config is None:
+        return Int8Config()
+    if not isinstance(config, Int8Config):
+        raise TypeError(f"config is {config!r}: pass an Int8Config, or None for the default.")
+    return config
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is a Parameter that holds all of its own values."""
+    return type(tensor) is nn.Parameter
+
+
+class Int8Layer(nn.Module):
+    """A mixin for a float module class, one or more of whose weights it multiplies in int8.
+
+    To add a kind of layer, subclass this in a file of its own, and decorate the class with
+    `registry.register`. Override `_recognises`, and whichever of the next methods do not fit. They are asked
+    of float modules too, which is why they take the module as an argument. The forward pass multiplies
+    with `_linear`, or else reads `_float_weight` while the layer trains and `_codes` afterwards.
+
+    Each weight is quantized and stored as one (rows, in) matrix. A stack of shape (experts, out, in) has
+    experts * out rows.
+
+    Attributes:
+        int8_config: The layer's recipe.
+        int8_original_dtype: The dtype of the float weights that an inference layer has dropped.
+    """
+
+    int8_config: Int8Config
+    int8_original_dtype: torch.dtype
+    _float_class: type[nn.Module]
+    _option: str | None = None  # The keyword of `convert_to_int8` that switches this kind on and off.
+    _inference_weights: Mapping[str, InferenceWeight] = {}  # By name. Empty while the layer trains.
+
+    @classmethod
+    def _recognises(cls, module: nn.Module) -> bool:
+        """Whether a float module is of this kind."""
+        raise NotImplementedError
+
+    @classmethod
+    def _why_unsupported(cls, module: Any) -> str | None:
+        """Why a float module of this kind must stay in float, apart from the reasons that all kinds share."""
+        return None
+
+    @staticmethod
+    def _matrix_names(module: Any) -> tuple[str, ...]:
+        """The attributes that hold the weights."""
+        return ("weight",)
+
+    @staticmethod
+    def _to_matrix(module: Any, weight: Tensor) -> Tensor:
+        """A float weight as (rows, in)."""
+        return weight
+
+    def _from_matrix(self, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The inverse of `_to_matrix`: a contiguous weight of `shape`."""
+        return matrix.reshape(shape)
+
+    @classmethod
+    def _count_weights(cls, module: Any) -> int:
+        """How many values the weights have, also in a module that cannot convert."""
+        weights = (getattr(module, name) for name in cls._matrix_names(module))
+        return sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
+
+    @classmethod
+    def _shapes(cls, module: nn.Module) -> dict[str, tuple[int, int]]:
+        """The (rows, in) of each weight's matrix."""
+        shapes = {}
+        for name in cls._matrix_names(module):
+            rows, length = cls._to_matrix(
+                module, torch.empty(getattr(module, name).shape, device="meta")
+            ).shape
+            shapes[name] = rows, length
+        return shapes
+
+    def _float_weight(self, name: str) -> Tensor:
+        """A weight of a training layer, as the float class stores it."""
+        weight = self._parameters.get(name)
+        return getattr(self, name) if weight is None else weight  # It may have been pruned or parametrized.
+
+    def _matrix(self, name: str) -> Tensor:
+        """A weight's float values as (rows, in). An inference layer dequantizes them."""
+        weight = self._dequantize(name) if self._inference_weights else self._float_weight(name)
+        return self._to_matrix(self, weight)
+
+    def _linear(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None = None) -> Tensor:
+        """`x` times the matrix `name`, or some of its rows, plus a bias for those rows."""
+        if not self._inference_weights:
+            weight = self._to_matrix(self, self._float_weight(name))
+            return int8_linear(
+                x, weight if rows is None else weight[rows], bias, self.int8_config, is_managed_by_fsdp(self)
+            )
+        codes, scale = self._codes(name)
+        if rows is not None:
+            codes, scale = codes[rows], scale[rows]
+        return int8_linear_prequantized(
+            x, codes, scale, bias, self._inference_weights[name].in_features, self.int8_config
+        )
+
+    def _codes(self, name: str) -> tuple[Any, Any]:
+        return self._buffers[name + "_int8"], self._buffers[name + "_scale"]
+
+    def prepare_for_eval(self) -> None:
+        """Replace the float weights by their int8 codes, in place. The output stays exactly the same."""
+        if not self._inference_weights:
+            self._check_quantizable("This layer")
+            self._set_quantized(self._quantized())
+
+    def _check_quantizable(self, subject: str) -> None:
+        for name in () if self._inference_weights else self._matrix_names(self):
+            weight = self._parameters.get(name)
+            if weight is None or not is_plain(weight):
+                raise ValueError(
+                    f"{subject} has a sharded or parametrized {name}, which cannot be stored as int8. "
+                    "Load its full state dict into a plain copy of the model, and convert that."
+                )
+            if weight.dtype not in kernels.FLOAT_DTYPES:
+                raise TypeError(f"{subject} is {weight.dtype}: cast it to float32, float16 or bfloat16.")
+
+    def _quantized(self) -> dict[str, Quantized]:
+        """The codes that the forward pass uses. The layer does not change."""
+        if self._inference_weights:
+            return {
+                name: Quantized(*self._codes(name), self.int8_config.rotate)
+                for name in self._inference_weights
+            }
+        return {name: self._quantize(self._matrix(name)) for name in self._matrix_names(self)}
+
+    def _quantize(self, matrix: Tensor) -> Quantized:
+        rotate, per_tensor = self.int8_config.rotate, self.int8_config.weight_scale == "tensor"
+        with torch.inference_mode(False):  # Adapters may train through these codes later.
+            codes, scale = kernels.quantize(matrix.detach(), rotate, per_tensor)
+        return Quantized(codes, scale, rotate)
+
+    def _set_quantized(self, matrices: Mapping[str, Quantized]) -> None:
+        """Become an inference layer that holds these very tensors, one entry for each matrix."""
+        if not self._inference_weights:
+            shapes = self._shapes(self)
+            weights: dict[str, Any] = {name: self._parameters.pop(name) for name in shapes}
+            self.int8_original_dtype = next(iter(weights.values())).dtype
+            self._inference_weights = {
+                name: InferenceWeight(tuple(w.shape), shapes[name][1], w.requires_grad)
+                for name, w in weights.items()
+            }
+        for name, matrix in matrices.items():
+            self._buffers.update(matrix.entries(name))
+            self.__dict__["int8_config"] = dataclasses.replace(self.int8_config, rotate=matrix.rotate)
+
+    def _dequantize(self, name: str) -> Tensor:
+        """A new float matrix, laid out as the float class stores it."""
+        shape, length, _ = self._inference_weights[name]
+        values = kernels.dequantize(
+            *self._codes(name), length, self.int8_config.rotate, self.int8_original_dtype
+        )
+        return self._from_matrix(values, shape)
+
+    def _restore_float_weights(self) -> None:
+        """Undo `prepare_for_eval`, as far as the codes allow."""
+        others = list(self._parameters)
+        for name, weight in self._inference_weights.items():
+            with torch.inference_mode(False):
+                self._parameters[name] = nn.Parameter(self._dequantize(name), weight.requires_grad)
+            for suffix in SUFFIXES:
+                del self._buffers[name + suffix]
+        for name in others if self._inference_weights else ():  # Optimizers know parameters by their order.
+            self._parameters[name] = self._parameters.pop(name)
+        for name in ("_inference_weights", "int8_original_dtype"):
+            self.__dict__.pop(name, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._inference_weights:
+            return super().__getattr__(name)
+        if torch.compiler.is_dynamo_compiling():  # The compiler drops this if only the dtype is read.
+            return self._dequantize(name)
+        shape, device = self._inference_weights[name].shape, self._codes(name)[0].device
+        return WeightView(lambda: self._dequantize(name), shape, self.int8_original_dtype, device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "int8_config" not in state:
+            from precision_kit.int8.old_names import upgrade_state  # It imports this module.
+
+            upgrade_state(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._inference_weights:
+            raise RuntimeError(READ_ONLY)
+        if name == "int8_config":
+            value = checked_config(value)
+            if self._inference_weights and value.rotate != self.int8_config.rotate:
+                raise ValueError(
+                    f"This inference layer's codes were made with rotate={self.int8_config.rotate}: "
+                    "call convert_to_float(model), and convert again with the new config."
+                )
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if not self._inference_weights:
+            return super()._apply(fn, recurse)
+        own = {id(tensor) for name in self._inference_weights for tensor in self._codes(name)}
+        device = self._codes(next(iter(self._inference_weights)))[0].device
+        target = fn(torch.empty(0, dtype=self.int8_original_dtype, device=device))
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return tensor.to(moved.device) if id(tensor) in own and moved.dtype != tensor.dtype else moved
+
+        super()._apply(keeping_dtype, recurse)
+        self.int8_original_dtype = target.dtype
+        for name in self._inference_weights:  # `to_empty` leaves garbage in it.
+            self._buffers[name + "_rotation"] = rotation_marker(self.int8_config.rotate, target.device)
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        # `state_dict` is torch's own copy. Whatever form the matrices have in it, give them ours.
+        shapes, error_messages = self._shapes(self), args[-1]
+        try:
+            matrices = pop_layer(state_dict, prefix, shapes)
+            if matrices:
+                self._check_quantizable(f"The layer {prefix[:-1]!r}")
+            elif self._inference_weights:
+                matrices = self._pop_float(state_dict, prefix)
+        except (TypeError, ValueError) as error:
+            error_messages.append(str(error))
+            return
+        for name, matrix in matrices.items():
+            state_dict.update(matrix.entries(prefix + name))
+            self.__dict__["int8_config"] = dataclasses.replace(self.int8_config, rotate=matrix.rotate)
+        if matrices and not self._inference_weights:
+            self._set_quantized({name: m.copy_to(getattr(self, name).device) for name, m in matrices.items()})
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+        if self._inference_weights and local_metadata.get("assign_to_params_buffers"):
+            for bias in self.parameters(recurse=False):
+                self.int8_original_dtype = bias.dtype
+
+    def _pop_float(self, state: dict[str, Any], prefix: str) -> dict[str, Quantized]:
+        matrices = {}
+        for name in self._inference_weights:
+            if (weight := state.pop(prefix + name, None)) is not None:
+                if weight.shape != (shape := getattr(self, name).shape):
+                    raise ValueError(
+                        f"{prefix}{name} has shape {tuple(weight.shape)}, and the layer needs {tuple(shape)}."
+                    )
+                if not (codes := self._codes(name)[0]).is_meta:
+                    weight = weight.to(codes.device)
+                matrices[name] = self._quantize(self._to_matrix(self, weight))
+        return matrices
+
+    def extra_repr(self) -> str:
+        default = dataclasses.asdict(Int8Config())
+        recipe = [f"{k}={v!r}" for k, v in dataclasses.asdict(self.int8_config).items() if v != default[k]]
+        parts = [super().extra_repr(), *recipe, "inference=True" if self._inference_weights else ""]
+        return ", ".join(filter(None, parts))
+
+
+class StandardLayer(Int8Layer):
+    """A kind that is recognised by a well-known float class, whose forward pass it replaces."""
+
+    @staticmethod
+    def _standard_classes() -> tuple[type, ...]:
+        raise NotImplementedError
+
+    @classmethod
+    def _recognises(cls, module: nn.Module) -> bool:
+        return isinstance(module, cls._standard_classes())
+
+    @classmethod
+    def _has_own_forward(cls, module_class: type) -> bool:
+        owner = next(base for base in module_class.__mro__ if "forward" in vars(base))
+        return owner not in (cls, *cls._standard_classes())
+
+    @classmethod
+    def _why_unsupported(cls, module: Any) -> str | None:
+        return f"{type(module).__name__} has its own forward" if cls._has_own_forward(type(module)) else None
+
+    @property
+    def config(self) -> Int8Config:
+        """The layer's recipe. Other kinds have it only as `int8_config`: their classes may use this name."""
+        return self.int8_config
+
+    @config.setter
+    def config(self, value: Int8Config) -> None:
+        self.int8_config = value

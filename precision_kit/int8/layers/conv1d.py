@@ -1,0 +1,34 @@
+"""The int8 form of transformers' `Conv1D`, GPT-2's linear layer, which stores its weight as (in, out)."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from precision_kit._modules import imported_class
+from precision_kit.int8.layers.base import StandardLayer
+from precision_kit.int8.layers.registry import register
+
+
+@register
+class Int8Conv1D(StandardLayer):
+    """Mixed into `Conv1D` by `convert_to_int8`."""
+
+    @staticmethod
+    def _standard_classes() -> tuple[type, ...]:
+        return imported_class("transformers.pytorch_utils", "Conv1D")
+
+    @staticmethod
+    def _to_matrix(module: Any, weight: Tensor) -> Tensor:
+        return weight.t()
+
+    def _from_matrix(self, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return matrix.t().contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x, "weight", self.bias)
+
+    def extra_repr(self) -> str:
+        out_features, in_features = self._shapes(self)["weight"]
+        return ", ".join(filter(None, [f"nf={out_features}, nx={in_features}", super().extra_repr()]))
+
+    __repr__ = nn.Module.__repr__

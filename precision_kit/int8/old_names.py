@@ -1,0 +1,45 @@
+"""The private names that pickles of release 0.1 hold, and what has become of each."""
+
+import sys
+import types
+from typing import Any, NamedTuple
+
+from precision_kit.int8.layers import attention, base, conv1d, linear, registry
+
+
+class _Frozen(NamedTuple):
+    in_features: int
+    requires_grad: bool
+
+
+_MODULES: dict[str, dict[str, Any]] = {
+    "attention": {"Int8MultiheadAttention": attention.Int8MultiheadAttention},
+    "kinds": {"_blank_layer": registry.new_layer},
+    "layer": {"_Frozen": _Frozen, "Int8Layer": base.Int8Layer},
+    "linear": {"Int8Linear": linear.Int8Linear, "Int8Conv1D": conv1d.Int8Conv1D},
+}
+
+for _name, _members in _MODULES.items():
+    _module = sys.modules[f"{__package__}.{_name}"] = types.ModuleType(f"{__package__}.{_name}")
+    vars(_module).update(_members)
+
+
+def upgrade_state(layer: base.Int8Layer) -> None:
+    """Rename the attributes of a layer that has just been unpickled."""
+    state = vars(layer)
+    state["int8_config"] = state.pop("config")
+    for name, old in state.pop("_frozen", {}).items():
+        shape = len(layer._codes(name)[0]), old.in_features
+        shape = shape[::-1] if isinstance(layer, conv1d.Int8Conv1D) else shape
+        state.setdefault("_inference_weights", {})[name] = base.InferenceWeight(shape, *old)
+
+
+# Until files.py has taken the new names.
+from precision_kit.int8 import fast_paths  # noqa: E402
+
+vars(fast_paths)["close_fast_paths"] = fast_paths.disable_fused_paths
+vars(sys.modules[f"{__package__}.kinds"]).update(
+    kind_of=registry.kind_of, obstacle=registry.why_not_convertible, to_int8=registry.to_int8
+)
+base.Int8Layer._adopt = base.Int8Layer._set_quantized  # type: ignore[attr-defined]
+base.Int8Layer._check_freezable = base.Int8Layer._check_quantizable  # type: ignore[attr-defined]
