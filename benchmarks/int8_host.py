@@ -5,6 +5,7 @@ are too small for nn.Linear's arithmetic to count.
 """
 
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 from unittest import mock
@@ -27,7 +28,7 @@ def microseconds(call: Callable[[], object], planned: bool) -> float:
     plans.forget_plans()
     with mock.patch.object(plans, "MAX_PLANS", plans.MAX_PLANS if planned else 0):
         timeit.timeit(call, number=3)
-        return timeit.timeit(call, number=100) * 1e4
+        return timeit.timeit(call, timer=time.process_time, number=100) * 1e4
 
 
 def main() -> None:

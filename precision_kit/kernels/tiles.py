@@ -101,6 +101,7 @@ _GEMM_TILES = {
 }
 
 
+@functools.cache
 def triton_version() -> tuple[int, ...]:
     """The installed Triton's major and minor version, read without importing it. (0, 0) if there is none."""
     return tuple(map(int, (installed_version("triton") or "0.0").split(".")[:2]))

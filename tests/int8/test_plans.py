@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from precision_kit import Int8Config, Int8Linear, kernels
+from precision_kit._torch_private import ops_are_intercepted
 from precision_kit.kernels import ops, plans, tiles
 from tests.int8.test_functional import CONFIGS, Ops, frozen, layer, passes, tensors
 from tests.kernels import oracle
@@ -31,6 +32,8 @@ def replays(monkeypatch):
     """Has an entry for each replay."""
     from precision_kit.kernels.triton.replay import Replay
 
+    if ops_are_intercepted():
+        pytest.skip("the tests run inside a dispatch mode, where no plan is used")
     seen, run = [], Replay.run
     monkeypatch.setattr(Replay, "run", lambda *arguments: seen.append(1) or run(*arguments))
     return seen
