@@ -1,5 +1,6 @@
 """The interface of NVIDIA's `apex.amp`, on torch's autocast. New code should use `AmpOptimizer`."""
 
+from precision_kit.amp import _initialize as _initialize
 from precision_kit.amp.functions import (
     disable_casts,
     float_function,
@@ -9,6 +10,7 @@ from precision_kit.amp.functions import (
     register_half_function,
     register_promote_function,
 )
+from precision_kit.amp.handle import init
 from precision_kit.amp.initialization import initialize
 from precision_kit.amp.loss import scale_loss
 from precision_kit.amp.optimizer import master_params
@@ -19,6 +21,7 @@ __all__ = [
     "disable_casts",
     "float_function",
     "half_function",
+    "init",
     "initialize",
     "load_state_dict",
     "master_params",

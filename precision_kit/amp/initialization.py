@@ -13,6 +13,7 @@ from precision_kit._modules import check_module
 from precision_kit._tensors import HALF_DTYPES
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import apply_registrations
+from precision_kit.amp.larc import without_larc
 from precision_kit.amp.model import add_casts, cast_weights, is_initialized
 from precision_kit.amp.optimizer import Stash, check_optimizer
 from precision_kit.amp.options import Options, UsageError, choose_options, parse_dtype, parse_flag
@@ -69,7 +70,7 @@ def initialize(
 
     Args:
         models: An fp32 module, or a list of them.
-        optimizers: An optimizer, a list of them, or None for inference.
+        optimizers: An optimizer, a list of them, or None for inference. Each may be inside a `LARC`.
         enabled: False changes nothing, and makes `scale_loss` yield the loss itself.
         opt_level: "O0" is fp32, "O1" autocast, "O2" half weights with fp32 masters, "O3" half throughout.
             Each of the next five arguments overrides the level's choice, unless it is None.
@@ -109,6 +110,7 @@ def initialize(
         for _ in range(int(num_losses))
     ]
     models, optimizers = _listed(models), [] if optimizers is None else _listed(optimizers)
+    optimizers = [without_larc(optimizer) for optimizer in optimizers]
     for model in models:
         _check_model(model, dtype)
     for optimizer in optimizers:

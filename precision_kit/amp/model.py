@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import autocast, casts_are_disabled
 from precision_kit.amp.model_state import widen, widen_state
 from precision_kit.amp.no_sync import note_forward
@@ -19,13 +21,38 @@ from precision_kit.samples import apply_to_sample
 
 _REPLICATE = "_replicate_for_data_parallel"
 
+# The names that position embeddings give to their frequencies. Tables of cosines and sines round harmlessly.
+_FREQUENCIES = re.compile(r"(?!(.*_)?(cos|sin|cis)(_|$)).*(freq|timescale|div_term)")
+
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 
 
+def _warn_of_rounded_frequencies(model: nn.Module, dtype: torch.dtype) -> None:
+    """An angle is a position times a frequency, so its error grows with the position."""
+    frozen = [(name, param) for name, param in model.named_parameters() if not param.requires_grad]
+    names = [
+        name
+        for name, tensor in (*model.named_buffers(), *frozen)
+        if _FREQUENCIES.match(name.rpartition(".")[2])
+        and tensor.is_floating_point()
+        and not tensor.is_meta
+        and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+    ]
+    if names:
+        others = f" and {len(names) - 1} more like it" if len(names) > 1 else ""
+        warn_caller(
+            f"Casting the model to {dtype} rounds {names[0]}{others}. If it holds the frequencies of a "
+            "rotary or sinusoidal embedding, the cosines of far positions can be off by up to 2. Keep an "
+            "fp32 copy and assign it back after the cast, or use opt_level='O1'."
+        )
+
+
 def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) -> None:
     """Cast the float parameters and buffers in place. Affine BatchNorm, if kept, is never rounded."""
+    if dtype in HALF_DTYPES:
+        _warn_of_rounded_frequencies(model, dtype)
     layers = [m for m in model.modules() if keep_batch_norm and is_batch_norm(m) and m.affine]
     kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
     kept += [tensor.grad for tensor in kept if tensor.grad is not None]
@@ -34,21 +61,22 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) ->
     model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
 
 
-def _cast_batch_objects(value: Any, dtype: torch.dtype) -> Any:
-    """apex let a script's own batch classes take part by giving them a method `to(dtype)`."""
+def apply_to_batch_objects(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Return `value` with `fn` applied to a script's own batch objects: those that have a method `to`."""
     if type(value) in (list, tuple):
-        return type(value)([_cast_batch_objects(item, dtype) for item in value])
+        return type(value)([apply_to_batch_objects(fn, item) for item in value])
     if type(value) is dict:
-        return {key: _cast_batch_objects(item, dtype) for key, item in value.items()}
+        return {key: apply_to_batch_objects(fn, item) for key, item in value.items()}
     walked = isinstance(value, (Tensor, tuple, Mapping)) or hasattr(type(value), "__dataclass_fields__")
     if walked or isinstance(value, nn.Module) or not hasattr(type(value), "to"):
         return value
-    return value.to(dtype)
+    return fn(value)
 
 
-def _cast(sample: Any, dtype: torch.dtype) -> Any:
+def cast_sample(sample: Any, dtype: torch.dtype) -> Any:
+    """Return the sample with its float tensors and batch objects cast to `dtype`."""
     sample = apply_to_sample(lambda t: t.to(dtype) if t.is_floating_point() else t, sample)
-    return _cast_batch_objects(sample, dtype)
+    return apply_to_batch_objects(lambda batch: batch.to(dtype), sample)
 
 
 @contextlib.contextmanager
@@ -104,7 +132,7 @@ class CastingForward:
         note_forward()
         forward = self.__wrapped__
         if self.inputs is not None:
-            args, kwargs = _cast((args, kwargs), self.inputs)
+            args, kwargs = cast_sample((args, kwargs), self.inputs)
         if self.autocast is None or casts_are_disabled():
             output = forward(*args, **kwargs)
         else:
@@ -113,7 +141,7 @@ class CastingForward:
                 forward = _without_onednn()(forward)
             with autocast(device_type, self.autocast):
                 output = forward(*args, **kwargs)
-        return apply_to_sample(widen, output) if self.outputs is None else _cast(output, self.outputs)
+        return apply_to_sample(widen, output) if self.outputs is None else cast_sample(output, self.outputs)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, so each replica would run the first one's weights."""

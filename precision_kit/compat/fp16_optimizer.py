@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_kit.amp.larc import without_larc
 from precision_kit.amp.loss import scaled_block
 from precision_kit.amp.optimizer import Stash, check_optimizer
 from precision_kit.amp.scalers import Scaler, dynamic_rule
@@ -52,7 +53,7 @@ class FP16_Optimizer:
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        check_optimizer(init_optimizer, use_masters=True)
+        check_optimizer(without_larc(init_optimizer), use_masters=True)
         known = list(inspect.signature(_dynamic_scaler).parameters)
         if unknown := [name for name in dynamic_loss_args or {} if name not in known]:
             raise ValueError(f"dynamic_loss_args has {unknown}, and takes only {known}.")
@@ -62,7 +63,7 @@ class FP16_Optimizer:
             self.loss_scaler = Scaler(check_scale("static_loss_scale", static_loss_scale))
         self.optimizer, self.dynamic_loss_scale, self.overflow = init_optimizer, dynamic_loss_scale, False
         owner = SimpleNamespace(loss_scalers=[self.loss_scaler], verbosity=int(verbose))
-        self._amp_stash = Stash(init_optimizer, owner, None, use_masters=True)
+        self._amp_stash = Stash(without_larc(init_optimizer), owner, None, use_masters=True)
         self._loss = torch.zeros((), device="cpu")
 
     @property

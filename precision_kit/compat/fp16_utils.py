@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from precision_kit._modules import check_module
 from precision_kit._tensors import copy_
-from precision_kit.amp.model import cast_weights, is_batch_norm
+from precision_kit.amp.model import cast_sample, cast_weights, is_batch_norm
 
 
 class tofp16(nn.Module):
@@ -28,6 +28,21 @@ def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
 def network_to_half(network: nn.Module) -> nn.Sequential:
     """An input cast followed by the fp16 network, whose state-dict keys so begin with "1."."""
     return nn.Sequential(tofp16(), convert_network(network, torch.float16))
+
+
+class FP16Model(nn.Module):
+    """Casts the network to fp16 in place, except for its affine BatchNorm layers, and casts its float inputs.
+
+    The outputs stay half, and the state-dict keys begin with "network.".
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = convert_network(network, torch.float16)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        inputs, named = cast_sample((inputs, named), torch.float16)
+        return self.network(*inputs, **named)
 
 
 def BN_convert_float(module: nn.Module) -> nn.Module:

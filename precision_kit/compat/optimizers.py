@@ -1,16 +1,16 @@
 """apex's `FusedAdam` and `FusedSGD`, on torch's optimizers."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
-from precision_kit._tensors import HALF_DTYPES, copy_
+from precision_kit.clipping import clip_grad_norm_
+from precision_kit.clipping.clip import check_max_norm
+from precision_kit.compat.optimizer_steps import complete_groups, evaluate, in_fp32, updating_in_fp32
 from precision_kit.optim.masters import optimizer_params
 
 # What apex had when it was built without its extensions. Scripts import it, and seldom call it.
@@ -20,47 +20,17 @@ multi_tensor_applier = SimpleNamespace(available=False)
 _LONG_AGO = 2.0**30
 
 
-def _complete_groups(defaults: dict[str, Any], state: dict[str, Any]) -> None:
-    """apex's groups lack torch's keys, and torch's own defaults would turn AdamW into Adam."""
-    for group in state["param_groups"]:
-        for key, value in state.get("defaults", defaults).items():
-            group.setdefault(key, value)
-
-
-def _evaluate(closure: Callable[[], Any] | None) -> Any:
-    with torch.enable_grad():
-        return None if closure is None else closure()
-
-
 def _without_hooks(step: Any) -> Any:
     """torch wraps each class's `step` to run the step hooks, and ours have run them already."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
-def _replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
-    for old, new in replacements.items():
-        if old in optimizer.state:
-            optimizer.state[new] = optimizer.state.pop(old)
-
-
-@contextlib.contextmanager
-def _in_fp32(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-    """Put an fp32 copy in each half parameter's place, since torch gives the moments the same dtype.
-
-    In fp16 the second moment of a gradient of 1e-3 is 0, and the update is then divided by `eps` alone.
-    """
-    copies = {param: param.detach().float() for param in params if param.dtype in HALF_DTYPES}
-    _replace_params(optimizer, copies)
-    try:
-        yield copies
-    finally:
-        _replace_params(optimizer, {copy: param for param, copy in copies.items()})
-
-
 class FusedAdam(torch.optim.Adam):
-    """torch's fused Adam with apex's arguments: AdamW by default, and no weight decay unless asked."""
+    """torch's fused Adam with apex's arguments: AdamW by default, and no weight decay unless asked.
+
+    Args:
+        max_grad_norm: Clip each parameter group by its own norm, as apex did in 2019. 0 does not clip.
+    """
 
     set_grad_none = True
 
@@ -77,7 +47,16 @@ class FusedAdam(torch.optim.Adam):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        max_grad_norm: float | None = 0.0,
+        eps_inside_sqrt: bool = False,
     ) -> None:
+        limit = check_max_norm("max_grad_norm", max_grad_norm)
+        if eps_inside_sqrt:
+            raise ValueError(
+                "precision_kit does not provide FusedAdam(eps_inside_sqrt=True). Leave it out: the nearest "
+                f"update has eps={math.sqrt(eps):g}, the root of yours."
+            )
         if master_weights:
             raise ValueError(
                 "precision_kit does not provide FusedAdam(master_weights=True). For fp32 masters, use "
@@ -95,32 +74,41 @@ class FusedAdam(torch.optim.Adam):
             decoupled_weight_decay=bool(adam_w_mode),
         )
         self.set_grad_none, self.defaults["bias_correction"] = set_grad_none, bias_correction
-        _complete_groups(self.defaults, vars(self))
+        if limit is not None:  # Otherwise the groups have just the keys of apex's later releases.
+            self.defaults["max_grad_norm"] = limit
+        complete_groups(self.defaults, vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _complete_groups(vars(self).get("defaults", {}), state)
-        for group in state["param_groups"]:  # apex counted steps by group.
-            for param in group["params"]:
-                if (moments := state["state"].get(param)) and "step" not in moments:
-                    moments["step"] = float(group["step"]) if group["bias_correction"] else _LONG_AGO
+        complete_groups(vars(self).get("defaults", {}), state)
+        for group in state["param_groups"]:
+            for moments in filter(None, map(state["state"].get, group["params"])):
+                if not group["bias_correction"]:
+                    moments["step"] = _LONG_AGO
+                elif "step" not in moments:  # apex counted steps by group.
+                    moments["step"] = float(group["step"])
         super().__setstate__(state)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with _in_fp32(self, optimizer_params(self)):
+        with in_fp32(self, optimizer_params(self)):
             super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        loss = _evaluate(closure)
-        with _in_fp32(self, (p for p in optimizer_params(self) if p.grad is not None)) as copies:
-            for param, copy in copies.items():
-                copy.grad = torch.empty_like(copy).copy_(cast(Tensor, param.grad).detach())
+        loss = evaluate(closure)
+        with updating_in_fp32(self):
+            self._clip_each_group()
             self._start_without_bias_correction()
             _without_hooks(torch.optim.Adam.step)(self)
-            copy_(list(copies), list(copies.values()))
         return loss
+
+    def _clip_each_group(self) -> None:
+        scale = getattr(self, "grad_scale", None)  # GradScaler leaves the unscaling to a fused optimizer.
+        unscale = None if scale is None else lambda norm: norm / scale.to(norm.device)
+        for group in self.param_groups:
+            if limit := group.get("max_grad_norm"):
+                clip_grad_norm_([p for p in group["params"] if p.grad is not None], limit, unscale)
 
     def _start_without_bias_correction(self) -> None:
         for group in self.param_groups:
@@ -151,10 +139,10 @@ class FusedSGD(torch.optim.SGD):
         # Not fused=True, which fails if a parameter gets its first gradient later than the others.
         super().__init__(params, math.nan if lr is None else lr, momentum, dampening, weight_decay, nesterov)
         self.set_grad_none, self.defaults["wd_after_momentum"] = set_grad_none, wd_after_momentum
-        _complete_groups(self.defaults, vars(self))
+        complete_groups(self.defaults, vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _complete_groups(vars(self).get("defaults", {}), state)
+        complete_groups(vars(self).get("defaults", {}), state)
         super().__setstate__(state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -167,7 +155,7 @@ class FusedSGD(torch.optim.SGD):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        loss = _evaluate(closure)
+        loss = evaluate(closure)
         decoupled = [(g, g["weight_decay"]) for g in self.param_groups if g["wd_after_momentum"]]
         try:
             for group, decay in decoupled:

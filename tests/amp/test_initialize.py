@@ -135,8 +135,8 @@ def test_bad_objects():
     _, optimizer = amp.initialize(model, sgd(model))
     with pytest.raises(RuntimeError, match="only once"):
         amp.initialize(model, optimizer)
-    with pytest.raises(AttributeError, match=r"does not provide amp\.init\."):
-        amp.init()
+    with pytest.raises(AttributeError, match=r"does not provide amp\.lists\."):
+        amp.lists()
 
 
 def test_hard_override_turns_errors_into_warnings():

@@ -1,5 +1,6 @@
 import pytest
 
+from precision_kit import amp
 from tests.compat.isolation import stand_ins_removed_afterwards
 
 
@@ -7,3 +8,9 @@ from tests.compat.isolation import stand_ins_removed_afterwards
 def isolated():
     with stand_ins_removed_afterwards():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_amp_state():
+    yield
+    amp._amp_state.__init__()

@@ -7,7 +7,7 @@ import torch
 from tests.helpers import run_python
 
 TIMM = """
-import math, torch, timm
+import math, unittest.mock, torch, timm, timm.optim
 from apex import amp
 from timm.utils import ApexScaler
 
@@ -35,6 +35,11 @@ def train(use_apex):
 expected, moved = train(False), train(True)
 assert (moved - expected).norm() < 0.02 * expected.norm(), (moved - expected).norm() / expected.norm()
 assert ApexScaler().state_dict() == {"loss_scaler0": {"loss_scale": 512.0, "unskipped": 2}}
+
+for name in ("fusedlamb", "fusednovograd"):  # timm builds these only where it sees a GPU.
+    with unittest.mock.patch("torch.cuda.is_available", return_value=True):
+        optimizer = timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2), name, lr=0.1)
+    assert type(optimizer).__name__.lower() == name
 """
 
 # Runs the real command, and watches from outside.

@@ -1,5 +1,7 @@
 import importlib
+import importlib.metadata
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -44,11 +46,12 @@ def test_every_listed_name_resolves():
 @pytest.mark.parametrize(
     ("statement", "error", "name"),
     [
-        ("import apex.contrib.xentropy", ImportError, "apex.contrib"),
-        ("from apex import RNN", ImportError, "apex.RNN"),
-        ("from apex.optimizers import FusedLAMB", ImportError, "apex.optimizers.FusedLAMB"),
-        ("from apex.parallel.LARC import LARC", ImportError, "apex.parallel.LARC"),
-        ("from apex.amp import init", ImportError, "apex.amp.init"),
+        ("import apex.contrib.sparsity", ImportError, "apex.contrib.sparsity"),
+        ("from apex import RNN", ImportError, "apex.RNN. Use torch.nn.LSTM"),
+        ("from apex.optimizers import FusedLion", ImportError, "apex.optimizers.FusedLion. Install a rel"),
+        ("from apex.amp import lists", ImportError, "apex.amp.lists"),
+        ("import amp_C", ModuleNotFoundError, "amp_C. Use torch.nn.utils.get_total_norm"),
+        ("from fused_layer_norm_cuda import forward", ImportError, "fused_layer_norm_cuda. Use torch.nn"),
         ("import apex.amp.model", ImportError, "apex.amp.model"),
         ("import apex; apex.normalization.FusedRMSNorm", AttributeError, "apex.normalization.FusedRMSNorm"),
     ],
@@ -57,6 +60,49 @@ def test_other_names_say_that_they_are_not_provided(statement, error, name):
     compat.install()
     with pytest.raises(error, match=f"precision_kit does not provide {name}"):
         exec(statement)
+
+
+@no_real_apex
+def test_the_ways_in_which_scripts_reach_a_name():
+    compat.install()
+    import apex
+    from apex.amp._initialize import applier
+    from apex.parallel.LARC import LARC
+
+    assert applier is apex.amp._initialize.applier and sys.modules["apex.amp._initialize"] is amp._initialize
+    assert apex.parallel.LARC.LARC is LARC and apex.contrib.xentropy.SoftmaxCrossEntropyLoss
+    assert apex.optimizers.FP16_Optimizer is not apex.fp16_utils.FP16_Optimizer
+
+
+@no_real_apex
+def test_scripts_detect_apex():
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("apex")
+    listed = len(list(importlib.metadata.distributions()))
+    compat.install()
+    import apex
+
+    assert importlib.metadata.version("apex") == "0.1" and importlib.util.find_spec("apex")
+    assert os.path.samefile(apex.__file__, compat.__file__)
+    assert len(list(importlib.metadata.distributions())) == listed
+
+
+def test_a_real_apex_keeps_its_version(tmp_path, monkeypatch):
+    (tmp_path / "apex-25.7.dist-info").mkdir()
+    (tmp_path / "apex-25.7.dist-info/METADATA").write_text("Name: apex\nVersion: 25.7\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    compat.install()
+    assert [found.version for found in importlib.metadata.distributions(name="apex")] == ["25.7"]
+
+
+@no_real_apex
+def test_an_extension_is_found_only_if_it_is_real(tmp_path, monkeypatch):
+    compat.install()
+    assert importlib.util.find_spec("amp_C") is None
+    (tmp_path / "amp_C.py").write_text("real = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("amp_C").real
+    del sys.modules["amp_C"]
 
 
 @pytest.mark.parametrize("imported_first", [False, True])

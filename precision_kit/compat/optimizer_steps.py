@@ -1,0 +1,57 @@
+"""Parts of a step, and of loading a state, that the stand-ins for apex's optimizers share."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_kit._tensors import HALF_DTYPES, copy_
+from precision_kit.optim.masters import optimizer_params
+
+
+def complete_groups(defaults: dict[str, Any], state: dict[str, Any]) -> None:
+    """Give each group the settings that it lacks. torch's own defaults would turn apex's AdamW into Adam."""
+    for group in state["param_groups"]:
+        for key, value in state.get("defaults", defaults).items():
+            group.setdefault(key, value)
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    """Return the closure's result, computed with gradients on, or None if there is no closure."""
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def _replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
+    for old, new in replacements.items():
+        if old in optimizer.state:
+            optimizer.state[new] = optimizer.state.pop(old)
+
+
+@contextlib.contextmanager
+def in_fp32(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+    """Put an fp32 copy in each half parameter's place, since torch gives the moments the same dtype.
+
+    In fp16 the second moment of a gradient of 1e-3 is 0, and the update is then divided by `eps` alone.
+    """
+    copies = {param: param.detach().float() for param in params if param.dtype in HALF_DTYPES}
+    _replace_params(optimizer, copies)
+    try:
+        yield copies
+    finally:
+        _replace_params(optimizer, {copy: param for param, copy in copies.items()})
+
+
+@contextlib.contextmanager
+def updating_in_fp32(optimizer: Optimizer) -> Iterator[None]:
+    """Let the block update fp32 copies of the half parameters that have gradients, and round them back."""
+    with in_fp32(optimizer, (p for p in optimizer_params(optimizer) if p.grad is not None)) as copies:
+        for param, copy in copies.items():
+            copy.grad = torch.empty_like(copy).copy_(cast(Tensor, param.grad).detach())
+        yield
+        copy_(list(copies), list(copies.values()))
