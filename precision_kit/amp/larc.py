@@ -44,6 +44,9 @@ class LARC:
         optim: The wrapped optimizer, which also serves all other attributes. Build schedulers on it.
     """
 
+    # A fused optimizer's True would make GradScaler leave the unscaling and the skip to this wrapper.
+    _step_supports_amp_scaling = False
+
     def __init__(
         self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
     ) -> None:

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -58,6 +59,19 @@ def test_with_amp_as_swav_uses_it(device, level, wrap_first):
         optimizer.step()
         assert masters(optimizer).item() == pytest.approx(0.49, abs=1e-6)
     assert optimizer.optim.param_groups[0]["lr"] == 1.0
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_under_grad_scaler(device, fused):
+    """The first step overflows. In the second, the local rate of 0.16 is above `lr`, so it is SGD's."""
+    model, scaler = Weight().to(device), torch.amp.GradScaler(device.type)
+    optimizer = LARC(torch.optim.SGD(model.parameters(), 0.125, fused=fused))
+    for gradient in (math.inf, 0.125):
+        optimizer.zero_grad()
+        scaler.scale(model(gradient)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (model.weight.item(), scaler.get_scale()) == (1 - 0.125**2, 2**15)
 
 
 def test_inside_fp16_optimizer():
