@@ -23,20 +23,29 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 # The names that position embeddings give to their frequencies. Tables of cosines and sines round harmlessly.
 _FREQUENCIES = re.compile(r"(?!(.*_)?(cos|sin|cis)(_|$)).*(freq|timescale|div_term)")
+_POSITION_LAYERS = re.compile("Rotary|Rope|RoPE|Sinusoid")
 
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 
 
+def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Go by a tensor's name, or by its layer's class, since timm says `bands` and torchtune `theta`."""
+    for path, layer in model.named_modules():
+        frozen = [item for item in layer.named_parameters(path, recurse=False) if not item[1].requires_grad]
+        is_positional = _POSITION_LAYERS.search(type(layer).__name__)
+        for name, tensor in (*layer.named_buffers(path, recurse=False), *frozen):
+            if _FREQUENCIES.match(name.rpartition(".")[2]) or (is_positional and tensor.dim() == 1):
+                yield name, tensor
+
+
 def _warn_of_rounded_frequencies(model: nn.Module, dtype: torch.dtype) -> None:
     """An angle is a position times a frequency, so its error grows with the position."""
-    frozen = [(name, param) for name, param in model.named_parameters() if not param.requires_grad]
     names = [
         name
-        for name, tensor in (*model.named_buffers(), *frozen)
-        if _FREQUENCIES.match(name.rpartition(".")[2])
-        and tensor.is_floating_point()
+        for name, tensor in _frequencies(model)
+        if tensor.is_floating_point()
         and not tensor.is_meta
         and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
     ]

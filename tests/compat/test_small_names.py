@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from timm.layers import RotaryEmbedding
 from torch import nn
 
 import precision_kit as pk
@@ -120,6 +121,14 @@ def test_rounding_frequencies_warns_with_their_name(dtype, name):
     with pytest.warns(pk.PrecisionKitWarning, match=rf"{dtype} rounds 1\.{name}\.") as caught:
         amp.initialize(model, opt_level="O2", cast_model_type=dtype)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_rotary_layer_is_known_by_its_class():
+    with pytest.warns(pk.PrecisionKitWarning, match=r"rounds 0\.bands\."):
+        amp.initialize(nn.Sequential(RotaryEmbedding(64)), opt_level="O2", cast_model_type=torch.bfloat16)
+    layer = RotaryEmbedding(64)
+    layer.bands = torch.outer(torch.arange(8.0), layer.bands).cos()  # A table rounds harmlessly: no warning.
+    assert amp.initialize(layer, opt_level="O2").bands.dtype == torch.float16
 
 
 def test_frequencies_in_a_frozen_parameter_are_named_too():
