@@ -204,7 +204,7 @@ class _Finder:
         aliased = getattr(sys.modules.get("apex.amp"), "__name__", None) == _AMP
         if name in _EXTENSIONS:
             # A script that only asks `importlib.util.find_spec` whether it is there expects None.
-            if sys._getframe(2).f_globals["__name__"] == "importlib.util" or _real_spec(name, path):
+            if sys._getframe(2).f_globals.get("__name__") == "importlib.util" or _real_spec(name, path):
                 return None
             raise ModuleNotFoundError(_not_provided(name), name=name)
         if parent == _AMP and aliased and _real_spec(name, path) is None:  # `from apex.amp import missing`.

@@ -16,9 +16,16 @@ from precision_kit._checks import check_number
 from precision_kit._tensors import copy_, send
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.larc import params_with_gradients
+from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.clipping.norms import tensor_norms
-from precision_kit.compat.optimizer_steps import complete_groups, evaluate, in_fp32, updating_in_fp32
+from precision_kit.compat.optimizer_steps import (
+    complete_groups,
+    evaluate,
+    in_fp32,
+    params_to_clip,
+    updating_in_fp32,
+)
 from precision_kit.optim.masters import optimizer_params
 
 Group = dict[str, Any]
@@ -98,8 +105,7 @@ class _ForeachOptimizer(Optimizer):
                     group["step"] += 1
                 if params := [param for param in group["params"] if param.grad is not None]:
                     groups.append((group, params))
-            if groups:
-                self._update(groups)
+            self._update(groups)
         return loss
 
 
@@ -110,6 +116,7 @@ class FusedLAMB(_ForeachOptimizer):
         adam_w_mode: True adds the weight decay to the update, and False to the gradient.
         grad_averaging: False adds the whole gradient to the first moment, and not `1 - beta1` of it.
         max_grad_norm: First clip the gradients of all groups together to this norm. 0 or None does not clip.
+            The norm includes the experts of all ranks, so that each rank clips by the same factor.
         use_nvlamb: Rescale the updates of groups without weight decay too.
     """
 
@@ -152,10 +159,10 @@ class FusedLAMB(_ForeachOptimizer):
                 "all groups together. Pass the limit to FusedLAMB itself."
             )
 
-    def _clip_factor(self, params: list[Tensor]) -> float:
+    def _clip_factor(self) -> float:
         if (limit := check_max_norm("max_grad_norm", self.defaults["max_grad_norm"])) is None:
             return 1.0
-        norm = tensor_norms(_gradients(params), 2.0, params[0].device).norm().item()
+        norm = clip_grad_norm_(params_to_clip(optimizer_params(self)), None).item()
         return limit / norm if norm > limit else 1.0
 
     def _adam_updates(self, group: Group, params: list[Tensor], clip_factor: float) -> list[Tensor]:
@@ -180,7 +187,7 @@ class FusedLAMB(_ForeachOptimizer):
         return updates
 
     def _update(self, groups: list[tuple[Group, list[Tensor]]]) -> None:
-        clip_factor = self._clip_factor([param for _, params in groups for param in params])
+        clip_factor = self._clip_factor()
         for group, params in groups:
             updates = self._adam_updates(group, params, clip_factor)
             if group["weight_decay"] or self.use_nvlamb:

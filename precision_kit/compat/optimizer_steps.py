@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_kit._tensors import HALF_DTYPES, copy_
+from precision_kit.clipping.parameters import link_master, weight_of
 from precision_kit.optim.masters import optimizer_params
 
 
@@ -23,6 +24,14 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
     """Return the closure's result, computed with gradients on, or None if there is no closure."""
     with torch.enable_grad():
         return None if closure is None else closure()
+
+
+def params_to_clip(params: Iterable[Tensor]) -> list[Tensor]:
+    """Return what to give `clip_grad_norm_`, which refuses a master whose weight alone has a gradient.
+
+    Other parameters without a gradient stay, so that a rank whose experts got none still joins the sum.
+    """
+    return [param for param in params if param.grad is not None or weight_of(param).grad is None]
 
 
 def _replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
@@ -40,6 +49,8 @@ def in_fp32(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[dict[Ten
     In fp16 the second moment of a gradient of 1e-3 is 0, and the update is then divided by `eps` alone.
     """
     copies = {param: param.detach().float() for param in params if param.dtype in HALF_DTYPES}
+    for param, copy in copies.items():
+        link_master(copy, param)  # So that an expert's copy counts as an expert.
     _replace_params(optimizer, copies)
     try:
         yield copies

@@ -10,7 +10,13 @@ from torch.optim.optimizer import ParamsT
 
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
-from precision_kit.compat.optimizer_steps import complete_groups, evaluate, in_fp32, updating_in_fp32
+from precision_kit.compat.optimizer_steps import (
+    complete_groups,
+    evaluate,
+    in_fp32,
+    params_to_clip,
+    updating_in_fp32,
+)
 from precision_kit.optim.masters import optimizer_params
 
 # What apex had when it was built without its extensions. Scripts import it, and seldom call it.
@@ -108,7 +114,7 @@ class FusedAdam(torch.optim.Adam):
         unscale = None if scale is None else lambda norm: norm / scale.to(norm.device)
         for group in self.param_groups:
             if limit := group.get("max_grad_norm"):
-                clip_grad_norm_([p for p in group["params"] if p.grad is not None], limit, unscale)
+                clip_grad_norm_(params_to_clip(group["params"]), limit, unscale)
 
     def _start_without_bias_correction(self) -> None:
         for group in self.param_groups:

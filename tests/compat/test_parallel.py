@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import precision_kit as pk
 from precision_kit import amp
+from precision_kit.compat.foreach_optimizers import FusedLAMB
 from precision_kit.compat.normalization import create_syncbn_process_group
+from precision_kit.compat.optimizers import FusedAdam
 from precision_kit.compat.parallel import DistributedDataParallel
 from tests.amp.toys import backward, batch
 from tests.ranks import run_ranks
@@ -145,6 +147,16 @@ def options(device):
     return {**results, "kept": kept}
 
 
+def clipped_with_experts(device, kind, dtype):
+    """Returns the shared weight's clipped gradient. It was 3, rank 0's expert has 4, and rank 1's is idle."""
+    shared, expert = (nn.Parameter(torch.ones(1, device=device, dtype=dtype)) for _ in range(2))
+    pk.mark_experts(expert)
+    optimizer = kind([shared, expert], betas=(0.0, 0.0), max_grad_norm=1.0)
+    (3 * shared + (0 if pk.get_rank() else 4 * expert)).backward()
+    optimizer.step()
+    return optimizer.state[shared]["exp_avg"].item()
+
+
 def on_each_rank(device):
     return {
         "loops": loops(device),
@@ -152,6 +164,10 @@ def on_each_rank(device):
         "sparse": sparse_gradient(device) if device.type == "cpu" else None,  # NCCL has no sparse sum.
         "overlaps": [overlaps(device, delay) for delay in (False, True)],
         "options": options(device),
+        "clipped": [
+            clipped_with_experts(device, kind, dtype)
+            for kind, dtype in itertools.product([FusedLAMB, FusedAdam], [torch.float32, torch.float16])
+        ],
         "group sizes": [pk.get_world_size(create_syncbn_process_group(n)) for n in (0, 1)],
     }
 
@@ -165,6 +181,10 @@ def test_loops_match_one_process(ranks):
     for results in ranks:
         for case, (ours, expected) in results["loops"].items():
             torch.testing.assert_close(ours, expected, msg=lambda text, case=case: f"{case}: {text}")
+
+
+def test_the_optimizers_clip_by_the_experts_of_all_ranks(ranks):
+    assert [results["clipped"] for results in ranks] == [pytest.approx([3 / 5] * 4)] * 2
 
 
 def test_a_frozen_model_is_broadcast(ranks):
