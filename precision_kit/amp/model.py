@@ -31,7 +31,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Go by a tensor's name, or by its layer's class, since timm says `bands` and torchtune `theta`."""
+    """Go by a tensor's name, or by its layer's class, since some say `bands` or `theta`."""
     for path, layer in model.named_modules():
         frozen = [item for item in layer.named_parameters(path, recurse=False) if not item[1].requires_grad]
         is_positional = _POSITION_LAYERS.search(type(layer).__name__)
@@ -40,14 +40,12 @@ def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield name, tensor
 
 
-def _warn_of_rounded_frequencies(model: nn.Module, dtype: torch.dtype) -> None:
+def _warn_of_rounded_frequencies(model: nn.Module, before: dict[str, Tensor], dtype: torch.dtype) -> None:
     """An angle is a position times a frequency, so its error grows with the position."""
     names = [
         name
         for name, tensor in _frequencies(model)
-        if tensor.is_floating_point()
-        and not tensor.is_meta
-        and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+        if name in before and not tensor.is_meta and not torch.equal(tensor.to(before[name]), before[name])
     ]
     if names:
         others = f" and {len(names) - 1} more like it" if len(names) > 1 else ""
@@ -60,14 +58,14 @@ def _warn_of_rounded_frequencies(model: nn.Module, dtype: torch.dtype) -> None:
 
 def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) -> None:
     """Cast the float parameters and buffers in place. Affine BatchNorm, if kept, is never rounded."""
-    if dtype in HALF_DTYPES:
-        _warn_of_rounded_frequencies(model, dtype)
+    frequencies = {name: tensor.detach() for name, tensor in _frequencies(model) if dtype in HALF_DTYPES}
     layers = [m for m in model.modules() if keep_batch_norm and is_batch_norm(m) and m.affine]
     kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
     kept += [tensor.grad for tensor in kept if tensor.grad is not None]
     ids = set(map(id, kept))
     # Through `_apply`, as `half()` does, because RNNs and int8 layers override it.
     model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
+    _warn_of_rounded_frequencies(model, frequencies, dtype)  # Afterwards, since some layers keep theirs.
 
 
 def apply_to_batch_objects(fn: Callable[[Any], Any], value: Any) -> Any:

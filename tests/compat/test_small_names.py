@@ -6,7 +6,6 @@ import warnings
 
 import pytest
 import torch
-from timm.layers import RotaryEmbedding
 from torch import nn
 
 import precision_kit as pk
@@ -123,12 +122,28 @@ def test_rounding_frequencies_warns_with_their_name(dtype, name):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+class Rotary(nn.Module):
+    def __init__(self, theta):
+        super().__init__()
+        self.register_buffer("theta", theta.clone())
+
+
+class RotaryInFp32(Rotary):
+    def _apply(self, fn, recurse=True):
+        return self
+
+
 def test_a_rotary_layer_is_known_by_its_class():
-    with pytest.warns(pk.PrecisionKitWarning, match=r"rounds 0\.bands\."):
-        amp.initialize(nn.Sequential(RotaryEmbedding(64)), opt_level="O2", cast_model_type=torch.bfloat16)
-    layer = RotaryEmbedding(64)
-    layer.bands = torch.outer(torch.arange(8.0), layer.bands).cos()  # A table rounds harmlessly: no warning.
-    assert amp.initialize(layer, opt_level="O2").bands.dtype == torch.float16
+    with pytest.warns(pk.PrecisionKitWarning, match=r"rounds 0\.theta\."):
+        amp.initialize(nn.Sequential(Rotary(FREQUENCIES)), opt_level="O2", cast_model_type=torch.bfloat16)
+
+
+def test_a_table_or_a_layer_that_keeps_fp32_does_not_warn():
+    model = nn.Sequential(
+        Rotary(torch.outer(torch.arange(8.0), FREQUENCIES).cos()), RotaryInFp32(FREQUENCIES)
+    )
+    amp.initialize(model, opt_level="O2")
+    assert [layer.theta.dtype for layer in model] == [torch.float16, torch.float32]
 
 
 def test_frequencies_in_a_frozen_parameter_are_named_too():
