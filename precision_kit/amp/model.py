@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import autocast, casts_are_disabled
 from precision_kit.amp.model_state import widen, widen_state
 from precision_kit.amp.no_sync import note_forward
@@ -19,36 +21,69 @@ from precision_kit.samples import apply_to_sample
 
 _REPLICATE = "_replicate_for_data_parallel"
 
+# The names that position embeddings give to their frequencies. Tables of cosines and sines round harmlessly.
+_FREQUENCIES = re.compile(r"(?!(.*_)?(cos|sin|cis)(_|$)).*(freq|timescale|div_term)")
+_POSITION_LAYERS = re.compile("Rotary|Rope|RoPE|Sinusoid")
+
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 
 
+def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Go by a tensor's name, or by its layer's class, since some say `bands` or `theta`."""
+    for path, layer in model.named_modules():
+        frozen = [item for item in layer.named_parameters(path, recurse=False) if not item[1].requires_grad]
+        is_positional = _POSITION_LAYERS.search(type(layer).__name__)
+        for name, tensor in (*layer.named_buffers(path, recurse=False), *frozen):
+            if _FREQUENCIES.match(name.rpartition(".")[2]) or (is_positional and tensor.dim() == 1):
+                yield name, tensor
+
+
+def _warn_of_rounded_frequencies(model: nn.Module, before: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """An angle is a position times a frequency, so its error grows with the position."""
+    names = [
+        name
+        for name, tensor in _frequencies(model)
+        if name in before and not tensor.is_meta and not torch.equal(tensor.to(before[name]), before[name])
+    ]
+    if names:
+        others = f" and {len(names) - 1} more like it" if len(names) > 1 else ""
+        warn_caller(
+            f"Casting the model to {dtype} rounds {names[0]}{others}. If it holds the frequencies of a "
+            "rotary or sinusoidal embedding, the cosines of far positions can be off by up to 2. Keep an "
+            "fp32 copy and assign it back after the cast, or use opt_level='O1'."
+        )
+
+
 def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) -> None:
     """Cast the float parameters and buffers in place. Affine BatchNorm, if kept, is never rounded."""
+    frequencies = {name: tensor.detach() for name, tensor in _frequencies(model) if dtype in HALF_DTYPES}
     layers = [m for m in model.modules() if keep_batch_norm and is_batch_norm(m) and m.affine]
     kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
     kept += [tensor.grad for tensor in kept if tensor.grad is not None]
     ids = set(map(id, kept))
     # Through `_apply`, as `half()` does, because RNNs and int8 layers override it.
     model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
+    _warn_of_rounded_frequencies(model, frequencies, dtype)  # Afterwards, since some layers keep theirs.
 
 
-def _cast_batch_objects(value: Any, dtype: torch.dtype) -> Any:
-    """apex let a script's own batch classes take part by giving them a method `to(dtype)`."""
+def apply_to_batch_objects(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Return `value` with `fn` applied to a script's own batch objects: those that have a method `to`."""
     if type(value) in (list, tuple):
-        return type(value)([_cast_batch_objects(item, dtype) for item in value])
+        return type(value)([apply_to_batch_objects(fn, item) for item in value])
     if type(value) is dict:
-        return {key: _cast_batch_objects(item, dtype) for key, item in value.items()}
+        return {key: apply_to_batch_objects(fn, item) for key, item in value.items()}
     walked = isinstance(value, (Tensor, tuple, Mapping)) or hasattr(type(value), "__dataclass_fields__")
     if walked or isinstance(value, nn.Module) or not hasattr(type(value), "to"):
         return value
-    return value.to(dtype)
+    return fn(value)
 
 
-def _cast(sample: Any, dtype: torch.dtype) -> Any:
+def cast_sample(sample: Any, dtype: torch.dtype) -> Any:
+    """Return the sample with its float tensors and batch objects cast to `dtype`."""
     sample = apply_to_sample(lambda t: t.to(dtype) if t.is_floating_point() else t, sample)
-    return _cast_batch_objects(sample, dtype)
+    return apply_to_batch_objects(lambda batch: batch.to(dtype), sample)
 
 
 @contextlib.contextmanager
@@ -104,7 +139,7 @@ class CastingForward:
         note_forward()
         forward = self.__wrapped__
         if self.inputs is not None:
-            args, kwargs = _cast((args, kwargs), self.inputs)
+            args, kwargs = cast_sample((args, kwargs), self.inputs)
         if self.autocast is None or casts_are_disabled():
             output = forward(*args, **kwargs)
         else:
@@ -113,7 +148,7 @@ class CastingForward:
                 forward = _without_onednn()(forward)
             with autocast(device_type, self.autocast):
                 output = forward(*args, **kwargs)
-        return apply_to_sample(widen, output) if self.outputs is None else _cast(output, self.outputs)
+        return apply_to_sample(widen, output) if self.outputs is None else cast_sample(output, self.outputs)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, so each replica would run the first one's weights."""
