@@ -4,6 +4,7 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 from collections.abc import Callable
+from typing import BinaryIO
 
 import torch
 
@@ -16,3 +17,10 @@ def inside_func_transform() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: run `callback` when this backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def archive_offsets(file: BinaryIO) -> dict[str, int]:
+    """Where torch's reader finds each record of a `torch.save` archive. Raises RuntimeError if damaged."""
+    file.seek(0)
+    reader = torch._C.PyTorchFileReader(file)
+    return {name: reader.get_record_offset(name) for name in reader.get_all_records()}  # type: ignore[attr-defined]

@@ -1,9 +1,8 @@
-import os
+from pathlib import Path
 
 import pytest
 
-from precision_kit import _files
-from precision_kit._files import EarlyWriter, atomic_path, leftover_of
+from precision_kit._files import atomic_path, checked_path, leftover_of
 
 
 def test_the_file_changes_only_when_the_block_finishes(tmp_path):
@@ -33,16 +32,26 @@ def test_a_directory_is_refused(tmp_path):
         pass
 
 
-def test_write_back_starts_early_and_a_refused_hint_costs_nothing(tmp_path, monkeypatch):
-    ranges = []
+@pytest.mark.parametrize("name", ["a" * 255, "模" * 85])
+def test_the_longest_name_is_written(tmp_path, name):
+    with atomic_path(tmp_path / name) as temporary:
+        temporary.write_text("new")
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
-    def refuse(descriptor, start, length, advice):
-        ranges.append((start, length))
-        raise OSError
 
-    monkeypatch.setattr(_files, "_FLUSH_BYTES", 10)
-    monkeypatch.setattr(os, "posix_fadvise", refuse)
-    with EarlyWriter(tmp_path / "file") as file:
-        assert [file.write(bytes([size]) * size) for size in (4, 8, 30, 2)] == [4, 8, 30, 2]
-    assert ranges == [(0, 12), (12, 30)]
-    assert (tmp_path / "file").read_bytes() == b"\4" * 4 + b"\10" * 8 + b"\36" * 30 + b"\2" * 2
+def test_nothing_is_made_behind_a_link_to_a_disk_that_is_gone(tmp_path):
+    (tmp_path / "disk").symlink_to(tmp_path / "gone")
+    with pytest.raises(FileNotFoundError, match=r"links to .*gone"), atomic_path(tmp_path / "disk/run/file"):
+        pass
+    assert not (tmp_path / "gone").exists()
+
+
+@pytest.mark.parametrize("path", ["", "s3://bucket/a.pt", Path("gs://bucket/a.pt"), "https://host/a.pt"])
+def test_urls_are_refused(path):
+    with pytest.raises(ValueError, match="mounted disk"):
+        checked_path(path)
+
+
+@pytest.mark.parametrize("path", ["runs/12:30/a.pt", "lr:0.1/a.pt", "~no-such-user.pt", "a b/é.pt"])
+def test_odd_names_are_paths(path):
+    assert checked_path(path) == Path(path)

@@ -18,3 +18,10 @@ def test_a_callback_runs_after_the_last_gradient():
     y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.tolist())))
     y.sum().backward()
     assert seen == [[3.0, 3.0]]
+
+
+def test_archive_offsets_lead_to_a_tensors_bytes(tmp_path):
+    torch.save(torch.tensor([7, 8, 9], dtype=torch.uint8), tmp_path / "a.pt")
+    with open(tmp_path / "a.pt", "rb") as file:
+        file.seek(private.archive_offsets(file)["data/0"])
+        assert file.read(3) == bytes([7, 8, 9])

@@ -1,6 +1,6 @@
 """What goes wrong with a checkpoint, and how it is put into words."""
 
-from collections.abc import Iterable
+from precision_kit._files import FileError, format_names
 
 
 class CheckpointError(ValueError):
@@ -11,11 +11,4 @@ class DamagedError(CheckpointError):
     """The stored bytes are not what was written, so an older checkpoint is the remedy."""
 
 
-class Refusal(Exception):
-    """A cause alone. `Team.run` makes it a `CheckpointError` that names the call and the file."""
-
-
-def some(names: Iterable[object], limit: int = 5) -> str:
-    listed = [str(name) for name in names]
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+Refusal, some = FileError, format_names

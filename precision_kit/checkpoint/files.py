@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from precision_kit._files import EarlyWriter, atomic_path
+from precision_kit._files import atomic_path
 from precision_kit.checkpoint.errors import DamagedError, Refusal
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
@@ -156,7 +156,7 @@ def write(path: Path, contents: dict[str, Any]) -> None:
     """Replace `path`, but only by a file that is on the disk and has been opened once."""
     with atomic_path(path) as temporary:
         try:
-            with EarlyWriter(temporary) as file:
+            with open(temporary, "wb") as file:
                 torch.save(contents, file)
         except (OSError, RuntimeError) as error:
             # torch's writer hides a full disk behind its own failure to close the archive.

@@ -2,26 +2,24 @@
 
 import dataclasses
 import json
-import os
-import pickle
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from precision_kit._files import atomic_path
+from precision_kit._files import DamagedFileError, FileError
+from precision_kit._files.reader import FileReader
+from precision_kit._files.safetensors_io import CHECKSUM_KEY, write_safetensors
+from precision_kit._files.state_dicts import MODEL_KEYS, find_weights_file, is_state_dict, read_weights_file
+from precision_kit._files.unpickling import UnsafePickleError
+from precision_kit._files.values import view_key
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.selection import identity
 
 VERSION = 1
 _HEADER_KEY = "precision_kit.int8"
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_ZIP_SIGNATURE = b"PK\x03\x04"  # How torch.save's files begin.
-
-FilePath = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,22 +36,15 @@ class Contents:
     recipes: dict[str, Recipe]  # By layer.
 
 
-def view_key(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
-    return identity(tensor), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def write(path: FilePath, contents: Contents) -> None:
-    tensors, aliases, storages = {}, {}, set()
+def write(path: Path, contents: Contents) -> None:
+    """Replace `path` atomically. A tensor that has several keys is stored once."""
+    tensors, aliases = {}, {}
     first_names: dict[Hashable, str] = {}
     for name, tensor in (contents.state | contents.buffers).items():
-        if (first := first_names.setdefault(view_key(tensor), name)) != name:
+        if (first := first_names.setdefault(view_key(tensor), name)) == name:
+            tensors[name] = tensor
+        else:
             aliases[name] = first
-            continue
-        # safetensors takes only contiguous tensors that do not overlap.
-        shared = (storage := (tensor.device, tensor.untyped_storage().data_ptr())) in storages
-        storages.add(storage)
-        tensors[name] = (tensor.detach().to("cpu", copy=True) if shared else tensor.detach()).contiguous()
     layers = {
         name: {
             "config": dataclasses.asdict(recipe.config),
@@ -62,43 +53,47 @@ def write(path: FilePath, contents: Contents) -> None:
         }
         for name, recipe in contents.recipes.items()
     }
-    header = {"version": VERSION, "layers": layers, "aliases": aliases, "buffers": list(contents.buffers)}
-    with atomic_path(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # What the umask allows. safetensors makes its files private.
-        safetensors.torch.save_file(tensors, temporary, {"format": "pt", _HEADER_KEY: json.dumps(header)})
-        temporary.chmod(mode)
+    header = {
+        "version": VERSION,
+        "layers": layers,
+        "aliases": aliases,
+        "buffers": list(contents.buffers),
+        "has_checksums": True,
+    }
+    write_safetensors(path, tensors, {"format": "pt", _HEADER_KEY: json.dumps(header)})
 
 
-def read(path: FilePath) -> Contents:
-    """The tensors may be mapped from the file: copy those that you keep."""
-    with open(path, "rb") as file:
-        start = file.read(len(_ZIP_SIGNATURE))
-    metadata: dict[str, str] = {}
+def read(reader: FileReader) -> Contents:
+    """Read the file or Hugging Face folder `reader.root`. Copy the tensors that you keep."""
+    path = find_weights_file(reader.root) if reader.root.is_dir() else reader.root
+    if path is None:
+        raise FileError("it is a directory with no file of weights: name the file.")
     try:
-        if start == _ZIP_SIGNATURE:
-            state = torch.load(os.fspath(path), "cpu", weights_only=True, mmap=True)
-        else:
-            with safetensors.safe_open(path, "pt") as opened:
-                state = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-                metadata = opened.metadata() or {}
-    except pickle.UnpicklingError as error:
-        raise ValueError("it holds Python objects: save model.state_dict(), not the model.") from error
-    except (safetensors.SafetensorError, RuntimeError, OSError) as error:
-        raise ValueError(f"it is truncated, damaged or not a file of tensors ({error}).") from error
+        state, metadata = read_weights_file(reader, path)
+    except UnsafePickleError as error:
+        raise FileError(
+            f"it holds Python objects ({error.what}): save model.state_dict(), not the model."
+        ) from error
+    if isinstance(state, Mapping):  # A training script keeps the weights under one of its keys.
+        state = next(filter(is_state_dict, map(state.get, MODEL_KEYS)), state)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
-        raise ValueError(f"it holds a {type(state).__name__}, not a state dict.")
+        raise FileError(f"it holds a {type(state).__name__}, not a state dict.")
     if _HEADER_KEY not in metadata:
         return Contents(dict(state), {}, {})
     try:
-        return _with_header(dict(state), json.loads(metadata[_HEADER_KEY]))
-    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"its metadata is damaged, or names a missing tensor ({error!r}).") from error
+        header = json.loads(metadata[_HEADER_KEY])
+        if header.get("has_checksums") and CHECKSUM_KEY not in metadata:
+            raise DamagedFileError(
+                "its checksums are gone, so it is damaged or was edited: use another copy."
+            )
+        return _with_header(dict(state), header)
+    except (json.JSONDecodeError, RecursionError, AttributeError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"its metadata is damaged, or names a missing tensor ({error!r}).") from error
 
 
 def _with_header(state: dict[str, Tensor], header: dict[str, Any]) -> Contents:
     if header["version"] != VERSION:
-        raise ValueError(
+        raise FileError(
             f"it has format version {header['version']!r}, and this release reads version {VERSION}: "
             "upgrade precision_kit."
         )

@@ -2,80 +2,73 @@
 
 import collections
 import dataclasses
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from precision_kit._modules import check_module, names_by_module
+from precision_kit._files import FileError, FilePath, checked_path, format_names
+from precision_kit._files.reader import FileReader
+from precision_kit._files.values import cast_problem, fill_ties, same_values
+from precision_kit._modules import names_by_module
 from precision_kit._warnings import warn_caller
+from precision_kit._wrappers import ModelNames
 from precision_kit.int8 import file_format
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.convert import Model, int8_layers
 from precision_kit.int8.fast_paths import close_fast_paths
-from precision_kit.int8.file_format import Contents, FilePath, Recipe, view_key
+from precision_kit.int8.file_format import Contents, Recipe
 from precision_kit.int8.kinds import kind_of, obstacle, to_int8
 from precision_kit.int8.layer import Int8Layer
-from precision_kit.int8.selection import plain_name
 from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer
 from precision_kit.kernels import FLOAT_DTYPES
 
 
-def _unwrapped(model: nn.Module, path: object) -> nn.Module:
-    check_module(model)
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path is a {type(path).__name__}: pass the name of a file.")
-    model = getattr(model, "_orig_mod", model)
-    return (
-        model.module if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else model
-    )
-
-
-def _modules(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
+def _modules(view: ModelNames) -> Iterator[tuple[nn.Module, list[str]]]:
     """Each module, with its names as a file has them."""
-    return ((module, [plain_name(n) for n in names]) for module, names in names_by_module(model).items())
+    for module, names in names_by_module(view.model).items():
+        yield module, [view.clean_module(name) for name in names]
 
 
 def _prefix(name: str) -> str:
     return name + "." if name else ""
 
 
-def _tensors(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _tensors(view: ModelNames) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The state dict, and the buffers that it leaves out."""
-    state = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    state = {view.clean(key): value for key, value in view.model.state_dict(keep_vars=True).items()}
     for key, value in state.items():
         if getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
             raise ValueError(
                 f"{key} is a {type(value).__name__}, and an int8 file holds only whole, plain tensors. "
                 "Gather a sharded model first. For other objects, use torch.save(model.state_dict())."
             )
-    buffers = {plain_name(name): buffer for name, buffer in model.named_buffers(remove_duplicate=False)}
+    buffers = {view.clean(name): buffer for name, buffer in view.model.named_buffers(remove_duplicate=False)}
     return state, {name: buffer for name, buffer in buffers.items() if name not in state}
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def save_int8(model: nn.Module, path: FilePath) -> None:
     """Write the model's inference form to a safetensors file, atomically.
 
-    Layers that still train are quantized for the file, and stay as they are.
+    Layers that still train are quantized for the file, and stay as they are. The file has checksums, and
+    it replaces an earlier one only after it has been read back.
+
+    Example:
+        >>> save_int8(model, "model.safetensors")  # doctest: +SKIP
+        >>> served = load_int8(build_model(), "model.safetensors")  # doctest: +SKIP
     """
-    model = _unwrapped(model, path)
-    layers = int8_layers(model)
+    view, path = ModelNames(model), checked_path(path)
+    layers = int8_layers(view.model)
     if not layers:
         raise ValueError("The model has no int8 layer of precision_kit's: call convert_to_int8(model) first.")
     for name, layer in layers.items():
         layer._check_freezable(f"The layer {name!r}")
-    contents = Contents(*_tensors(model), {})
+    contents = Contents(*_tensors(view), {})
     for key, tensor in (contents.state | contents.buffers).items():
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{key} is sparse or on the meta device: only dense values can be saved.")
-    for module, names in _modules(model):
+    for module, names in _modules(view):
         if isinstance(module, Int8Layer):
             shapes = module._shapes(module)
             recipe = Recipe(module.config, getattr(module, next(iter(shapes))).dtype, shapes)
@@ -84,7 +77,10 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
                 for key in (_prefix(name) + matrix for name in names):
                     contents.state.pop(key, None)
                     contents.state |= quantized.entries(key)
-    file_format.write(path, contents)
+    try:
+        file_format.write(path, contents)
+    except FileError as error:
+        raise ValueError(f"Cannot save {path}: {error}") from error
 
 
 @dataclasses.dataclass
@@ -103,50 +99,70 @@ def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None
     Args:
         model: The architecture that was saved, converted or not. Its tensors keep their device and dtype,
             except those on the meta device, which take the file's dtype.
-        path: A file from `save_int8`. Or a state dict, from safetensors or `torch.save`, with layers of
-            ours, `Linear8bitLt` layers or SwitchBack layers.
+        path: A file from `save_int8`. Or a state dict, from safetensors, `torch.save` or a Hugging Face
+            folder, with layers of ours, `Linear8bitLt` layers or SwitchBack layers.
         device: Where the tensors that are on the meta device go. By default, the CPU.
+
+    Raises:
+        ValueError: If the file is damaged or too new, or does not fit the model.
     """
-    root, device = _unwrapped(model, path), torch.device("cpu" if device is None else device)
+    view, reader = ModelNames(model), FileReader(checked_path(path))
+    root, device = view.model, torch.device("cpu" if device is None else device)
     torch.empty(0, device=device)  # A device that is not there must fail before anything changes.
-    state, buffers = _tensors(root)
+    state, buffers = _tensors(view)
     try:
-        contents = file_format.read(path)
-        layers = _take_layers(root, contents, state)
-        _fill_ties(state, contents.state)
+        contents = _without_wrappers(file_format.read(reader), view)
+        layers = _take_layers(view, contents, state)
+        conflicts = fill_ties(state, contents.state)
         _check_tensors(state, contents.state)
+        if conflicts:
+            raise ValueError(f"{conflicts[0]} are tied in the model, and differ in the file. {_BUILD_HINT}")
         buffers = {name: buffer for name, buffer in buffers.items() if buffer.is_meta}
         _check_tensors(buffers, {k: v for k, v in contents.buffers.items() if k in buffers}, _META_HINT)
     except ValueError as error:
-        raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from error
+        raise ValueError(f"Cannot load {reader.root}: {error}") from error
 
     with torch.inference_mode(False), torch.no_grad():
         for module, load in layers.items():
             _load_layer(module, load, device)
         values = contents.state | contents.buffers
         _materialize(root, {id(t): values[key] for key, t in (state | buffers).items() if t.is_meta}, device)
-        _copy_in(root, contents.state)
+        _copy_in(view, contents.state)
+    reader.check_unchanged()
     close_fast_paths(root, layers.keys())
     if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in layers]):
         warn_caller(
-            f"The file holds {_listed(extra)} in float, and this model runs them in int8, so its outputs "
-            "will differ from the saved model's: load into a model that has not been converted."
+            f"The file holds {format_names(extra, 3)} in float, and this model runs them in int8, so its "
+            "outputs will differ from the saved model's: load into a model that has not been converted."
         )
-    _warn_of_meta_attributes(root)
+    _warn_of_meta_attributes(view)
     return model
 
 
+_BUILD_HINT = "Build the model that was saved."
 _META_HINT = "A plain state dict leaves out such buffers: build the model on a real device."
 
 
-def _take_layers(model: nn.Module, contents: Contents, state: dict[str, Any]) -> dict[nn.Module, _LayerLoad]:
+def _without_wrappers(contents: Contents, view: ModelNames) -> Contents:
+    """The file's entries under the model's clean names, whatever wrappers the saved model had."""
+    state, buffers = (
+        {view.clean(target): entries[key] for key, target in view.match(entries).items()}
+        for entries in (contents.state, contents.buffers)
+    )
+    modules = view.match_modules(contents.recipes)
+    recipes = {
+        view.clean_module(modules.get(name, name)): recipe for name, recipe in contents.recipes.items()
+    }
+    return dataclasses.replace(contents, state=state, buffers=buffers, recipes=recipes)
+
+
+def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) -> dict[nn.Module, _LayerLoad]:
     """Find the layers stored as int8, and take their matrices out of the file's state and the model's."""
     layers: dict[nn.Module, _LayerLoad] = {}
-    contents.state = {plain_name(key): value for key, value in contents.state.items()}
     parameters = (value for key, value in contents.state.items() if isinstance(state.get(key), nn.Parameter))
     dtypes = collections.Counter(getattr(value, "dtype", None) for value in parameters)
     usual_dtype = next((dtype for dtype, _ in dtypes.most_common() if dtype in FLOAT_DTYPES), None)
-    for module, names in _modules(model):
+    for module, names in _modules(view):
         if not (kind := kind_of(module)):
             continue
         reason = None if isinstance(module, Int8Layer) else obstacle(module, kind)
@@ -162,7 +178,7 @@ def _take_layers(model: nn.Module, contents: Contents, state: dict[str, Any]) ->
             )
         first, *others = (pop_layer(contents.state, _prefix(name), shapes) for name in names)
         if not all(_same(first, other) for other in others):
-            raise ValueError(f"{_listed(names)} are one layer in the model, and differ in the file.")
+            raise ValueError(f"{format_names(names, 3)} are one layer in the model, and differ in the file.")
         if first:
             if isinstance(module, Int8Layer):
                 module._check_freezable(f"The layer {names[0]!r}")
@@ -177,7 +193,7 @@ def _take_layers(model: nn.Module, contents: Contents, state: dict[str, Any]) ->
                     state.pop(key + suffix, None)
     if not layers and not contents.recipes and not any(map(_is_codes, contents.state.values())):
         raise ValueError("it holds no int8 layer. Load float weights with model.load_state_dict.")
-    for module, names in _modules(model):
+    for module, names in _modules(view):
         if isinstance(module, nn.MultiheadAttention) and module not in layers and module.out_proj in layers:
             raise ValueError(f"it holds {_prefix(names[0])}out_proj as int8, in a float attention layer.")
     return layers
@@ -187,29 +203,15 @@ def _is_codes(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.int8
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return view_key(a) == view_key(b) or torch.equal(a, b)
-
-
 def _same(a: dict[str, Quantized], b: dict[str, Quantized]) -> bool:
     return a.keys() == b.keys() and all(
-        _equal(a[name].codes, b[name].codes) and _equal(a[name].scale, b[name].scale) for name in a
+        same_values(a[name].codes, b[name].codes) and same_values(a[name].scale, b[name].scale) for name in a
     )
 
 
-def _fill_ties(wanted: dict[str, Tensor], stored: dict[str, Any]) -> None:
-    """transformers saves a tied weight under only one of its names."""
-    values = {id(tensor): stored[key] for key, tensor in wanted.items() if key in stored}
-    for key, tensor in wanted.items():
-        if id(tensor) in values:
-            stored.setdefault(key, values[id(tensor)])
-
-
-def _check_tensors(
-    wanted: dict[str, Tensor], stored: dict[str, Any], hint: str = "Build the model that was saved."
-) -> None:
+def _check_tensors(wanted: dict[str, Tensor], stored: dict[str, Any], hint: str = _BUILD_HINT) -> None:
     problems = [
-        f"it {verb} {_listed(keys)}{remark}"
+        f"it {verb} {format_names(keys, 3)}{remark}"
         for verb, keys, remark in (
             ("lacks", [key for key in wanted if key not in stored], ""),
             ("holds", [key for key in stored if key not in wanted], ", for which the model has no place"),
@@ -218,7 +220,6 @@ def _check_tensors(
     ]
     if problems:
         raise ValueError(f"{'; '.join(problems)}. {hint}")
-    first_keys: dict[int, str] = {}
     for key, tensor in wanted.items():
         value = stored[key]
         if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
@@ -227,8 +228,8 @@ def _check_tensors(
             raise ValueError(f"{key} has shape {tuple(value.shape)}, not {tuple(tensor.shape)}. {hint}")
         if value.is_floating_point() != tensor.is_floating_point():
             raise ValueError(f"{key} is {value.dtype} in the file and {tensor.dtype} in the model. {hint}")
-        if not _equal(value, stored[first := first_keys.setdefault(id(tensor), key)]):
-            raise ValueError(f"{first} and {key} are tied in the model, and differ in the file. {hint}")
+        if not tensor.is_meta and (problem := cast_problem(key, value, tensor)):
+            raise ValueError(f"{problem}. Build the model in {value.dtype}.")
 
 
 def _load_layer(module: Any, load: _LayerLoad, device: torch.device) -> None:
@@ -257,27 +258,27 @@ def _materialize(model: nn.Module, values: dict[int, Tensor], device: torch.devi
             setattr(module, name, made[id(old)])
 
 
-def _copy_in(model: nn.Module, values: dict[str, Tensor]) -> None:
-    state = model.state_dict()  # It carries the modules' versions, without which some refuse to load.
+def _copy_in(view: ModelNames, values: dict[str, Tensor]) -> None:
+    state = view.model.state_dict()  # It carries the modules' versions, without which some refuse to load.
     built_in_inference_mode = any(tensor.is_inference() for tensor in state.values())
     for key in list(state):
-        if plain_name(key) in values:
-            state[key] = values[plain_name(key)]
+        if view.clean(key) in values:
+            state[key] = values[view.clean(key)]
         else:
             del state[key]
     with torch.inference_mode(built_in_inference_mode):
-        model.load_state_dict(state, strict=False)
+        view.model.load_state_dict(state, strict=False)
 
 
-def _warn_of_meta_attributes(model: nn.Module) -> None:
+def _warn_of_meta_attributes(view: ModelNames) -> None:
     left = [
         _prefix(names[0]) + name
-        for module, names in _modules(model)
+        for module, names in _modules(view)
         for name, value in vars(module).items()
         if isinstance(value, Tensor) and value.is_meta
     ]
     if left:
         warn_caller(
-            f"Still on the meta device: {_listed(left)}. No file holds a tensor that is neither a parameter "
-            "nor a buffer: set these yourself, or build the model on a real device."
+            f"Still on the meta device: {format_names(left, 3)}. No file holds a tensor that is neither a "
+            "parameter nor a buffer: set these yourself, or build the model on a real device."
         )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from precision_kit._modules import suggest_names
+from precision_kit._wrappers import plain_name
 from precision_kit.int8.bypass import BYPASSED, bypassed_layers
 from precision_kit.int8.kinds import kind_of, obstacle
 from precision_kit.int8.layer import Int8Layer
@@ -22,12 +23,6 @@ Names = Mapping[nn.Module, list[str]]
 _HEADS = ("lm_head", "head", "classifier", "score")
 _GATES = ("gate", "gating", "shared_expert_gate", "wg", "w_gate")
 _ROUTER_CLASS = re.compile(r"(Router|Gating|Top\w+Gate|MoEGate)$")
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
-
-
-def plain_name(name: str) -> str:
-    """A module's or tensor's name without what `torch.compile` and checkpoint wrappers add to it."""
-    return _WRAPPERS.sub("", name).removesuffix(".")
 
 
 def identity(tensor: Tensor) -> Hashable:

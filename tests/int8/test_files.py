@@ -122,6 +122,15 @@ def test_the_version_1_file_keeps_its_meaning():
     )
 
 
+def test_the_stored_file_with_checksums_is_verified(path):
+    data = (ROOT / "tests/data/int8_v1_checksums.safetensors").read_bytes()
+    path.write_bytes(data)
+    assert_same_state(pk.load_int8(on_meta(), path), pk.load_int8(on_meta(), VERSION_1))
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(ValueError, match="checksum"):
+        pk.load_int8(on_meta(), path)
+
+
 def test_the_reader_in_the_format_page_needs_only_numpy():
     page = (ROOT / "docs/int8-format.md").read_text()
     namespace = {}
@@ -136,6 +145,7 @@ def test_the_reader_in_the_format_page_needs_only_numpy():
 def edited(change):
     def damage(path):
         tensors, header = opened(path)
+        del header["has_checksums"]  # As release 0.1.0 wrote it.
         change(tensors, header)
         safetensors.torch.save_file(tensors, path, {"precision_kit.int8": json.dumps(header)})
 
@@ -152,7 +162,7 @@ def untie(key):
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-10]),
     "truncated, damaged": lambda path: path.write_bytes(path.read_bytes()[:100]),
-    "not a file of tensors": lambda path: path.write_bytes(b""),
+    "is empty": lambda path: path.write_bytes(b""),
     "version 2.*upgrade": edited(lambda t, h: (h.clear(), h.update(version=2))),
     "down.weight_scale is missing.*scales": edited(lambda t, h: t.pop("down.weight_scale")),
     "down.weight_rotation is missing": edited(lambda t, h: t.pop("down.weight_rotation")),
@@ -170,6 +180,9 @@ DAMAGE = {
     "metadata is damaged": edited(lambda t, h: h["layers"]["down"].pop("config")),
     "tied in the model": untie("head.weight"),
     "one layer in the model": untie("again.weight_scale"),
+    "checksums are gone": edited(lambda t, h: h.update(has_checksums=True)),
+    "checksum of .* does not match": lambda path: path.write_bytes(path.read_bytes()[:-2048] + bytes(2048)),
+    "header is too large": lambda path: path.write_bytes((10**8 + 1).to_bytes(8, "little") + b"{}"),
     "no int8 layer": lambda path: torch.save(FormatModel().state_dict(), path),
     "Python objects": lambda path: torch.save(nn.Linear(2, 2), path),
     "not a state dict": lambda path: torch.save([1], path),
@@ -372,3 +385,61 @@ def test_a_meta_layer_with_no_bias_takes_the_dtype_of_the_other_parameters(path)
     pk.convert_to_int8(model.bfloat16())
     torch.save(pk.convert_int8_model_to_inference_mode(model).state_dict(), path)
     assert pk.load_int8(fresh, path)[0].weight.dtype == torch.bfloat16
+
+
+def test_the_home_directory_and_urls(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model = converted()
+    pk.save_int8(model, "~/model.safetensors")
+    assert torch.equal(pk.load_int8(on_meta(), "~/model.safetensors")(TOKENS), model(TOKENS))
+    with pytest.raises(ValueError, match="mounted disk"):
+        pk.save_int8(model, "s3://bucket/model.safetensors")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["home"]
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module."])
+def test_a_training_scripts_file_of_a_wrapped_model(path, prefix):
+    model = pk.convert_int8_model_to_inference_mode(converted())
+    torch.save({"state_dict": {prefix + k: v for k, v in model.state_dict().items()}, "epoch": 3}, path)
+    assert torch.equal(pk.load_int8(FormatModel().eval(), path)(TOKENS), model(TOKENS))
+
+
+def test_a_wrapper_inside_the_model_leaves_no_trace(path):
+    inner = pk.Int8Linear(8, 8)
+    pk.save_int8(nn.Sequential(nn.DataParallel(inner)), path)
+    assert list(opened(path)[1]["layers"]) == ["0"]
+    fresh = pk.load_int8(nn.Sequential(nn.Linear(8, 8)), path)
+    assert_same_state(fresh[0], pk.convert_int8_model_to_inference_mode(inner))
+
+
+def test_a_sharded_hugging_face_folder(tmp_path):
+    model = pk.convert_int8_model_to_inference_mode(converted())
+    files = {key: f"model-{number}.safetensors" for number, key in enumerate(model.state_dict())}
+    for key, value in model.state_dict().items():
+        safetensors.torch.save_file({key: value.contiguous()}, tmp_path / files[key])
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert torch.equal(pk.load_int8(FormatModel().eval(), tmp_path)(TOKENS), model(TOKENS))
+
+
+def test_a_value_too_large_for_the_models_dtype(path):
+    model = converted()
+    model.norm.running_var.fill_(1e5)
+    pk.save_int8(model, path)
+    with pytest.raises(ValueError, match=r"norm\.running_var holds 100000, which torch\.float16 cannot"):
+        pk.load_int8(FormatModel().half(), path)
+
+
+def test_a_model_that_changes_during_the_save_leaves_the_old_file(path, monkeypatch):
+    model, save_file = converted(), safetensors.torch.save_file
+    pk.save_int8(model, path)
+    before = path.read_bytes()
+
+    def racing(*args):
+        model.norm.running_mean.add_(1)
+        save_file(*args)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", racing)
+    with pytest.raises(ValueError, match=r"does not read back.*norm\.running_mean"):
+        pk.save_int8(model, path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
