@@ -5,6 +5,7 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 
 import functools
 from collections.abc import Callable
+from typing import BinaryIO
 
 import torch
 from torch.autograd import forward_ad
@@ -69,3 +70,8 @@ def has_widening_mm(device: torch.device, dtype: torch.dtype) -> bool:
 def cpu_has_vnni() -> bool:
     """Whether the CPU has AVX512-VNNI. Without it, `torch._int_mm` is a plain loop."""
     return torch.cpu._is_vnni_supported()
+def archive_offsets(file: BinaryIO) -> dict[str, int]:
+    """Where torch's reader finds each record of a `torch.save` archive. Raises RuntimeError if damaged."""
+    file.seek(0)
+    reader = torch._C.PyTorchFileReader(file)
+    return {name: reader.get_record_offset(name) for name in reader.get_all_records()}  # type: ignore[attr-defined]
