@@ -70,6 +70,8 @@ def has_widening_mm(device: torch.device, dtype: torch.dtype) -> bool:
 def cpu_has_vnni() -> bool:
     """Whether the CPU has AVX512-VNNI. Without it, `torch._int_mm` is a plain loop."""
     return torch.cpu._is_vnni_supported()
+
+
 def archive_offsets(file: BinaryIO) -> dict[str, int]:
     """Where torch's reader finds each record of a `torch.save` archive. Raises RuntimeError if damaged."""
     file.seek(0)

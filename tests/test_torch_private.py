@@ -85,6 +85,8 @@ def test_a_widening_product_runs_just_where_it_is_said_to(device):
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_vnni_is_what_the_kernel_reports():
     assert private.cpu_has_vnni() == ("avx512_vnni" in Path("/proc/cpuinfo").read_text())
+
+
 def test_archive_offsets_lead_to_a_tensors_bytes(tmp_path):
     torch.save(torch.tensor([7, 8, 9], dtype=torch.uint8), tmp_path / "a.pt")
     with open(tmp_path / "a.pt", "rb") as file:

@@ -4,10 +4,10 @@ from precision_kit.int8 import old_names  # noqa: F401
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.convert import convert_int8_model_to_inference_mode, convert_to_float, convert_to_int8
 from precision_kit.int8.error_report import Int8ErrorReport, int8_error_report
-from precision_kit.int8.files import load_int8, save_int8
 from precision_kit.int8.layers.linear import Int8Linear
 from precision_kit.int8.replace import replace_linear
 from precision_kit.int8.report import ConversionReport
+from precision_kit.int8.save_load import load_int8, save_int8
 from precision_kit.kernels import int8_backend
 
 __all__ = [

@@ -32,14 +32,3 @@ def upgrade_state(layer: base.Int8Layer) -> None:
         shape = len(layer._codes(name)[0]), old.in_features
         shape = shape[::-1] if isinstance(layer, conv1d.Int8Conv1D) else shape
         state.setdefault("_inference_weights", {})[name] = base.InferenceWeight(shape, *old)
-
-
-# Until files.py has taken the new names.
-from precision_kit.int8 import fast_paths  # noqa: E402
-
-vars(fast_paths)["close_fast_paths"] = fast_paths.disable_fused_paths
-vars(sys.modules[f"{__package__}.kinds"]).update(
-    kind_of=registry.kind_of, obstacle=registry.why_not_convertible, to_int8=registry.to_int8
-)
-base.Int8Layer._adopt = base.Int8Layer._set_quantized  # type: ignore[attr-defined]
-base.Int8Layer._check_freezable = base.Int8Layer._check_quantizable  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from precision_kit import kernels
 from precision_kit._torch_private import is_managed_by_fsdp
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
-from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer, rotation_marker
+from precision_kit.int8.state_dict import SUFFIXES, Quantized, pop_layer, rotation_marker
 from precision_kit.int8.weight_view import READ_ONLY, WeightView
 
 

@@ -17,7 +17,7 @@ from precision_kit import kernels
 from precision_kit._modules import imported_class
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.layers.base import Int8Layer, is_plain
-from precision_kit.int8.stored import SUFFIXES
+from precision_kit.int8.state_dict import SUFFIXES
 
 Kind = type[Int8Layer]
 _Registered = TypeVar("_Registered", bound=Kind)

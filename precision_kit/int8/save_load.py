@@ -17,11 +17,11 @@ from precision_kit._wrappers import ModelNames
 from precision_kit.int8 import file_format
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.convert import Model, int8_layers
-from precision_kit.int8.fast_paths import close_fast_paths
+from precision_kit.int8.fast_paths import disable_fused_paths
 from precision_kit.int8.file_format import Contents, Recipe
-from precision_kit.int8.kinds import kind_of, obstacle, to_int8
-from precision_kit.int8.layer import Int8Layer
-from precision_kit.int8.stored import SUFFIXES, Quantized, pop_layer
+from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.layers.registry import kind_of, to_int8, why_not_convertible
+from precision_kit.int8.state_dict import SUFFIXES, Quantized, pop_layer
 from precision_kit.kernels import FLOAT_DTYPES
 
 
@@ -63,7 +63,7 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
     if not layers:
         raise ValueError("The model has no int8 layer of precision_kit's: call convert_to_int8(model) first.")
     for name, layer in layers.items():
-        layer._check_freezable(f"The layer {name!r}")
+        layer._check_quantizable(f"The layer {name!r}")
     contents = Contents(*_tensors(view), {})
     for key, tensor in (contents.state | contents.buffers).items():
         if tensor.is_meta or tensor.layout != torch.strided:
@@ -71,7 +71,7 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
     for module, names in _modules(view):
         if isinstance(module, Int8Layer):
             shapes = module._shapes(module)
-            recipe = Recipe(module.config, getattr(module, next(iter(shapes))).dtype, shapes)
+            recipe = Recipe(module.int8_config, getattr(module, next(iter(shapes))).dtype, shapes)
             contents.recipes |= dict.fromkeys(names, recipe)
             for matrix, quantized in module._quantized().items():
                 for key in (_prefix(name) + matrix for name in names):
@@ -129,7 +129,7 @@ def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None
         _materialize(root, {id(t): values[key] for key, t in (state | buffers).items() if t.is_meta}, device)
         _copy_in(view, contents.state)
     reader.check_unchanged()
-    close_fast_paths(root, layers.keys())
+    disable_fused_paths(root, layers.keys())
     if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in layers]):
         warn_caller(
             f"The file holds {format_names(extra, 3)} in float, and this model runs them in int8, so its "
@@ -165,7 +165,7 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
     for module, names in _modules(view):
         if not (kind := kind_of(module)):
             continue
-        reason = None if isinstance(module, Int8Layer) else obstacle(module, kind)
+        reason = None if isinstance(module, Int8Layer) else why_not_convertible(module, kind)
         if reason:
             if any(name in contents.recipes for name in names):
                 raise ValueError(f"it holds {names[0]!r} as int8, which cannot convert here: {reason}.")
@@ -181,12 +181,12 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
             raise ValueError(f"{format_names(names, 3)} are one layer in the model, and differ in the file.")
         if first:
             if isinstance(module, Int8Layer):
-                module._check_freezable(f"The layer {names[0]!r}")
+                module._check_quantizable(f"The layer {names[0]!r}")
             if recipe:
                 layers[module] = _LayerLoad(kind, first, recipe.config, recipe.dtype)
             else:
                 bias = contents.state.get(_prefix(names[0]) + "bias")
-                config = getattr(module, "config", Int8Config())
+                config = getattr(module, "int8_config", Int8Config())
                 layers[module] = _LayerLoad(kind, first, config, getattr(bias, "dtype", usual_dtype))
             for key in (_prefix(name) + matrix for name in names for matrix in shapes):
                 for suffix in ("", *SUFFIXES):
@@ -236,7 +236,7 @@ def _load_layer(module: Any, load: _LayerLoad, device: torch.device) -> None:
     weight = getattr(module, next(iter(load.matrices)))
     on_meta, device = weight.is_meta, device if weight.is_meta else weight.device
     to_int8(module, load.kind, load.config)
-    module._adopt({name: matrix.copy_to(device) for name, matrix in load.matrices.items()})
+    module._set_quantized({name: matrix.copy_to(device) for name, matrix in load.matrices.items()})
     if on_meta and load.dtype:
         module.int8_original_dtype = load.dtype
 
