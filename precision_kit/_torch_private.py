@@ -5,10 +5,13 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 
 import functools
 from collections.abc import Callable
-from typing import BinaryIO
+from types import FrameType
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def inside_func_transform() -> bool:
@@ -77,3 +80,35 @@ def archive_offsets(file: BinaryIO) -> dict[str, int]:
     file.seek(0)
     reader = torch._C.PyTorchFileReader(file)
     return {name: reader.get_record_offset(name) for name in reader.get_all_records()}  # type: ignore[attr-defined]
+
+
+def is_forward_pass(frame: FrameType | None) -> bool:
+    """Whether `frame` runs as part of a module's forward pass, or of its recomputation by a checkpoint.
+
+    A module's hooks do not, and nor do torch's own utilities, such as `parametrize`.
+    """
+    callee = None
+    while frame is not None:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if name == "forward" or module == "torch.utils.checkpoint":
+            return True
+        if callee is None and module.startswith("torch."):
+            return False
+        if module == "torch.nn.modules.module" and name in (
+            "_call_impl",
+            "inner",
+        ):  # `inner` also runs hooks.
+            return name == "_call_impl" or callee is getattr(frame.f_locals["forward_call"], "__code__", None)
+        callee, frame = frame.f_code, frame.f_back
+    return False
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler, which takes a second."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def map_tensors(cls: type[torch.Tensor], function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, a nest of tuples, lists and dicts, with `function` applied to each instance of `cls` in it."""
+    return torch.utils._pytree.tree_map_only(cls, function, tree)

@@ -211,10 +211,13 @@ class MetricLogger:
 
 
 def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
-    """The number of weights in `model`. Tied weights count once, and int8 inference weights count too."""
+    """The number of weights in `model`. Tied ones count once, and int8 or packed 4-bit ones count too."""
     check_module(model)
     sizes: dict[Tensor, int] = {
-        p: p.numel() for p in model.parameters() if p.requires_grad or not trainable_only
+        # bitsandbytes packs two 4-bit weights into a byte, and keeps their true shape apart.
+        p: math.prod((getattr(p, "quant_state", None) or p).shape)
+        for p in model.parameters()
+        if p.requires_grad or not trainable_only
     }
     for layer in () if trainable_only else model.modules():
         if hasattr(layer, "int8_original_dtype"):

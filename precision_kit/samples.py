@@ -18,6 +18,8 @@ __all__ = ["apply_to_sample", "move_to_cpu", "move_to_cuda", "move_to_device"]
 
 T = TypeVar("T")
 
+MAX_DEPTH = 256  # Each level takes three frames of Python's stack, which has 1,000.
+
 _SCALARS = (type(None), int, float, str)
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array, UserString, torch.Size)
 _UNFINISHED = object()
@@ -29,6 +31,9 @@ def apply_to_sample(f: Callable[[Tensor], Any], sample: Any) -> Any:
     Mappings, sequences, sets and dataclasses keep their types, and anything else passes through as it is.
     `f` runs once for a tensor that appears twice. It never sees a mapping's keys, or the `batch_sizes` of a
     `PackedSequence`.
+
+    Raises:
+        ValueError: If the sample contains itself, or its containers are nested more than 256 deep.
     """
     if not callable(f):
         raise TypeError(f"f must be callable, got {type(f).__name__}: call apply_to_sample(f, sample).")
@@ -106,6 +111,7 @@ class _Walk:
 
     def __init__(self, f: Callable[[Tensor], Any]) -> None:
         self.f = f
+        self.depth = 0
         self.tensors: dict[Tensor, Any] = {}
         self.found = 0  # Grows whenever a tensor is met, so it tells whether a container holds any.
         self.containers: dict[int, tuple[Any, Any, int]] = {}  # id -> original, result, tensors in it
@@ -131,7 +137,14 @@ class _Walk:
             self.found += found
             return result
         self.containers[key] = (value, _UNFINISHED, 0)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise ValueError(
+                f"The sample's containers are nested more than {MAX_DEPTH} deep: flatten it, or pass only "
+                "the part that holds the tensors."
+            )
         result = self.rebuild(value)
+        self.depth -= 1
         self.containers[key] = (value, result, self.found - before)
         return result
 

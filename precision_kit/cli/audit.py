@@ -85,9 +85,13 @@ def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
     for row_tile in tiles.row_tiles(arch, dtype):
         x = torch.empty(2, row_tile.blocks * BLOCK, dtype=dtype)
         yield str(row_tile), call(one_pass.quantize, x, True, row_tile)
+    for row_tile in tiles.row_tiles(arch, dtype, scaled=True):
+        x = torch.empty(2, row_tile.blocks * BLOCK, dtype=dtype)
+        yield f"{row_tile}, scaled", call(one_pass.quantize, x, True, row_tile, torch.empty(x.shape[1]))
     x = torch.empty(256, 1024, dtype=dtype)
     codes, bias = (torch.empty(256, 1024, dtype=torch.int8), torch.empty(256)), torch.empty(256, dtype=dtype)
     yield "by row", call(two_pass.quantize, x, True, False)
+    yield "by row, scaled", call(two_pass.quantize, x, True, False, torch.empty(1024))
     yield "by column", call(two_pass.quantize, x.t(), True, False)
     yield "both ways", call(two_pass.quantize_both, x, True, False)
     yield "both ways, with sums", call(two_pass.quantize_both, x, True, True)

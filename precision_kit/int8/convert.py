@@ -3,6 +3,7 @@
 import collections
 import itertools
 import numbers
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,13 +11,13 @@ from torch import nn
 
 from precision_kit._modules import check_module, names_by_module
 from precision_kit._warnings import warn_caller
-from precision_kit.int8.bypass import bypassed_layers
+from precision_kit.int8.calibration import calibrated_input_scales
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.fast_paths import disable_fused_paths, restore_fused_paths
 from precision_kit.int8.layers.base import Int8Layer, checked_config
 from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_not_restorable
 from precision_kit.int8.report import ConversionReport, make_report
-from precision_kit.int8.selection import Selector, select
+from precision_kit.int8.selection import Selector, layers_used_in_float, select
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,8 +34,9 @@ def convert_to_int8(
     include: Selector = None,
     exclude: Selector = None,
     min_features: int = 0,
+    convolutions: bool = False,
 ) -> ConversionReport:
-    """Make a model's Linear, Conv1D and MultiheadAttention layers multiply in int8, in place.
+    """Make a model's linear layers and attention projections multiply in int8, in place.
 
     The layers stay the same objects, with the same Parameters and state-dict keys. Output heads,
     MoE routers, LoRA adapters and tied weights stay in float unless `include` names them.
@@ -45,9 +47,15 @@ def convert_to_int8(
         include: Glob patterns over full names, or a function of `(module, name)`. Only these layers convert.
         exclude: Likewise, the layers to leave in float. It wins over `include`.
         min_features: Leave in float each layer with fewer inputs or outputs than this.
+        convolutions: Also convert 1x1 convolutions and patch embeddings.
 
     Returns:
         What was converted, and why the rest was not.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 64, 4, stride=4), nn.Flatten(), nn.Linear(256, 64))
+        >>> pk.convert_to_int8(model, convolutions=True).converted
+        ['0', '2']
     """
     check_module(model)
     config = checked_config(config)
@@ -55,9 +63,11 @@ def convert_to_int8(
         raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
     if min_features < 0:
         raise ValueError(f"min_features is {min_features}: pass 0 or more.")
+    if not isinstance(convolutions, bool):
+        raise TypeError(f"convolutions is {convolutions!r}: pass True or False.")
     names = names_by_module(model)
-    reasons = select(names, include, exclude, min_features, options={})
-    bypassed = bypassed_layers(names)
+    reasons = select(names, include, exclude, min_features, options={"convolutions": convolutions})
+    bypassed = layers_used_in_float(names)
     if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
         warn_caller(
             f"include selects {len(forced)} layer(s), such as {forced[0]!r}, whose parent seems to use the "
@@ -66,7 +76,7 @@ def convert_to_int8(
         )
     for module, reason in reasons.items():
         if reason is None and (kind := kind_of(module)):
-            to_int8(module, kind, config)
+            to_int8(module, kind, config, names[module][0])
     disable_fused_paths(model, set(int8_layers(model).values()))
     report = make_report(names, reasons)
     if not report.converted:
@@ -77,7 +87,9 @@ def convert_to_int8(
     return report
 
 
-def convert_int8_model_to_inference_mode(model: Model, dtype: torch.dtype | None = None) -> Model:
+def convert_int8_model_to_inference_mode(
+    model: Model, dtype: torch.dtype | None = None, *, calibrate: Callable[[Model], object] | None = None
+) -> Model:
     """Replace the float weights of int8 layers by their codes, in place and one layer at a time.
 
     Any other module with a `prepare_for_eval` method has it called. Each of these, and each module
@@ -87,11 +99,25 @@ def convert_int8_model_to_inference_mode(model: Model, dtype: torch.dtype | None
     Args:
         model: A model after `convert_to_int8` or `replace_linear`.
         dtype: The value for `int8_original_dtype`. By default, each layer's own float dtype.
+        calibrate: A function that runs the model on one typical batch. It is called once, in eval mode and
+            without gradients. Each layer that it reaches gets a scale for each input channel, which lowers
+            the error. Without it, the outputs stay exactly as they were.
+
+    Example:
+        >>> model, batch = nn.Sequential(nn.Linear(64, 64)), torch.randn(32, 64)
+        >>> _ = pk.convert_to_int8(model)
+        >>> _ = pk.convert_int8_model_to_inference_mode(model, calibrate=lambda model: model(batch))
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is {dtype!r}: pass a floating-point torch.dtype, or None.")
-    for name, layer in int8_layers(model).items():
+    layers = int8_layers(model)
+    for name, layer in layers.items():
         layer._check_quantizable(f"The layer {name!r}")
+    input_scales = {} if calibrate is None else calibrated_input_scales(model, layers, calibrate)
+    for name, layer in layers.items():
+        layer._layer_name = name
+        if name in input_scales:
+            layer._set_quantized(layer._quantized(input_scales[name]))
     modules: list[Any] = [m for m in model.modules() if _prepares(m) or _weight_dtype(m) == torch.int8]
     if not modules:
         warn_caller("The model has no int8 layer, and is unchanged: call convert_to_int8 first.")

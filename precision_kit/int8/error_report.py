@@ -1,9 +1,7 @@
 """Measures each int8 layer's error on a real input, and finds the layers that never run."""
 
-import contextlib
 import dataclasses
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from precision_kit.int8.convert import int8_layers
 from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.observing import observing
 from precision_kit.int8.report import format_table
 
 
@@ -74,8 +73,15 @@ class _Observer:
         self.layer, self.linear = layer, layer._linear
         self.norms: list[Tensor] = []
 
-    def __call__(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None = None) -> Tensor:
-        out = self.linear(x, name, bias, rows)
+    def __call__(
+        self,
+        x: Tensor,
+        name: str,
+        bias: Tensor | None,
+        rows: slice | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        out = self.linear(x, name, bias, rows, dtype)
         if out.is_meta:
             raise ValueError("The model is on the meta device, so it has no errors to measure: load it.")
         weight = self.layer._matrix(name)[rows or slice(None)]
@@ -100,17 +106,8 @@ def int8_error_report(model: nn.Module, /, *example_args: Any, **example_kwargs:
     observers = {name: _Observer(layer) for name, layer in int8_layers(model).items()}
     if not observers:
         raise ValueError("The model has no int8 layer to measure: call convert_to_int8(model) first.")
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
-        for observer in observers.values():
-            vars(observer.layer)["_linear"] = observer
-            stack.callback(vars(observer.layer).pop, "_linear")
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with torch.no_grad():
-            model(*example_args, **example_kwargs)
+    with observing(model, {observer.layer: observer for observer in observers.values()}):
+        model(*example_args, **example_kwargs)
     rows = [
         LayerError(n, o.error(), len(o.norms), bool(o.layer._inference_weights)) for n, o in observers.items()
     ]

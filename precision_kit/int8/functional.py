@@ -24,20 +24,39 @@ _kept_weight_codes: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValue
 
 
 def int8_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, config: Int8Config, sharded: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    config: Int8Config,
+    sharded: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return `F.linear(x, weight, bias)`, computed in int8. `weight` is (out, in), of any strides.
 
     `sharded` says that the weight is whole only while the layer runs, so no copy of it may be kept.
+    A `dtype` is the result's outside autocast. With one, the weight need not have the input's dtype.
     """
-    return _linear(x, weight, None, bias, passes.Forward(config, None, _autocast_dtype(x)), sharded)
+    return _linear(
+        x, weight, None, bias, None, passes.Forward(config, None, _autocast_dtype(x) or dtype), sharded
+    )
 
 
 def int8_linear_prequantized(
-    x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, in_features: int, config: Int8Config
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    config: Int8Config,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
-    """`int8_linear` for a weight that is quantized already. Gradients flow to `x` and `bias`."""
-    return _linear(x, codes, scale, bias, passes.Forward(config, in_features, _autocast_dtype(x)), False)
+    """`int8_linear` for a weight that is quantized already. Gradients flow to `x` and `bias`.
+
+    The quantizer multiplies each channel of `x` by its `input_scale`, if there is one.
+    """
+    return _linear(
+        x, codes, scale, bias, input_scale, passes.Forward(config, in_features, _autocast_dtype(x)), False
+    )
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -48,22 +67,36 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _linear(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, call: passes.Forward, sharded: bool
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    call: passes.Forward,
+    sharded: bool,
 ) -> Tensor:
     """The layer on an input of any shape. `weight` holds floats, or codes if it comes with a `scale`."""
     if is_exporting():
         config = call.config
         recipe = config.grad_input, config.grad_weight, config.weight_scale, config.save_int8_input
         rows, dtype = passes.checked_rows(x, weight, call), call.autocast or x.dtype
-        out = torch.ops.precision_kit.linear(rows, weight, scale, bias, dtype, config.rotate, *recipe)
+        out = torch.ops.precision_kit.linear(
+            rows, weight, scale, bias, dtype, config.rotate, *recipe, input_scale
+        )
     else:
-        out = _output_rows(x, weight, scale, bias, call, sharded)
+        out = _output_rows(x, weight, scale, bias, input_scale, call, sharded)
     # Outside the autograd function: a view made inside one could not be changed in place.
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
 
 
 def _output_rows(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, call: passes.Forward, sharded: bool
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    call: passes.Forward,
+    sharded: bool,
 ) -> Tensor:
     if inside_func_transform() or inside_forward_ad():
         _refuse_transforms(x, weight, bias)
@@ -71,22 +104,27 @@ def _output_rows(
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return _Linear.apply(x, weight, scale, bias, _with_codes_to_keep(call, x, weight, sharded), backend)
-    return kernels.run(passes.forward, (x, weight, scale, bias), call, backend)[0]
+        return _Linear.apply(
+            x, weight, scale, bias, input_scale, _with_codes_to_keep(call, x, weight, sharded), backend
+        )
+    return kernels.run(passes.forward, (x, weight, scale, bias, input_scale), call, backend)[0]
 
 
 def _exported_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *recipe: Any
 ) -> Tensor:
-    call = passes.Forward(Int8Config(*recipe), None if scale is None else x.shape[1], dtype)
-    return _output_rows(x, weight, scale, bias, call, sharded=True)  # The program does not say, so it may be.
+    config, input_scale = Int8Config(*recipe[:5]), recipe[5] if recipe[5:] else None
+    call = passes.Forward(config, None if scale is None else x.shape[1], dtype)
+    # The program does not say whether the weight is sharded, so it may be.
+    return _output_rows(x, weight, scale, bias, input_scale, call, sharded=True)
 
 
 # torch.export keeps only the forward pass of an autograd function. It keeps this op whole, gradients and all.
 _library = torch.library.Library("precision_kit", "FRAGMENT")
 _library.define(
     "linear(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, ScalarType dtype, bool rotate, "
-    "bool grad_input, bool grad_weight, str weight_scale, bool save_int8_input) -> Tensor",
+    "bool grad_input, bool grad_weight, str weight_scale, bool save_int8_input, Tensor? input_scale=None) "
+    "-> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.impl("linear", _exported_linear, "CompositeImplicitAutograd")
@@ -152,12 +190,13 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         scale: Tensor | None,
         bias: Tensor | None,
+        input_scale: Tensor | None,
         call: passes.Forward,
         backend: str | None,
     ) -> Tensor:
         needs_input, needs_weight, _, needs_bias = ctx.needs_input_grad[:4]
         out, kept_x, x_scale, codes, codes_scale = kernels.run(
-            passes.forward, (x, weight, scale, bias), call, backend
+            passes.forward, (x, weight, scale, bias, input_scale), call, backend
         )
         if needs_weight and kept_x is None:
             kept_x = x if x.dtype == out.dtype else x.to(out.dtype)
@@ -165,7 +204,7 @@ class _Linear(torch.autograd.Function):
             codes, codes_scale = (weight, scale) if needs_input else (None, None)
         elif not torch.compiler.is_compiling():
             _kept_weight_codes[id(viewed_tensor(weight))] = codes
-        ctx.save_for_backward(kept_x, x_scale, codes, codes_scale)
+        ctx.save_for_backward(kept_x, x_scale, codes, codes_scale, input_scale)
         transposed = weight.stride(0) < weight.stride(1)
         ctx.call = passes.Backward(call, x.shape, x.dtype, weight.dtype, transposed, needs_bias)
         ctx.backend = backend
@@ -181,7 +220,7 @@ class _Linear(torch.autograd.Function):
             )
         call, backend = ctx.call, ctx.backend
         config = call.forward.config
-        x, x_scale, weight, weight_scale = ctx.saved_tensors  # Each is None if no gradient needs it.
+        x, x_scale, weight, weight_scale, input_scale = ctx.saved_tensors  # None if no gradient needs it.
 
         int8_x = (x, x_scale) if config.grad_weight else (None, None)
         int8_weight = (weight, weight_scale) if config.grad_input else (None, None)
@@ -203,6 +242,8 @@ class _Linear(torch.autograd.Function):
         if weight is not None and grad_input is None:
             weight = as_floats(weight, weight_scale)
             grad_input = _float_product(grad, weight, grad.dtype, call.input_dtype).view(call.input_shape)
+        if input_scale is not None and grad_input is not None:
+            grad_input.mul_(input_scale)
         if call.needs_bias and grad_bias is None:
             grad_bias = grad.sum(0, dtype=torch.float32)
-        return grad_input, grad_weight, None, grad_bias, None, None
+        return grad_input, grad_weight, None, grad_bias, None, None, None

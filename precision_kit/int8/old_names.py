@@ -28,6 +28,7 @@ def upgrade_state(layer: base.Int8Layer) -> None:
     """Rename the attributes of a layer that has just been unpickled."""
     state = vars(layer)
     state["int8_config"] = state.pop("config")
+    state["_weight_names"] = layer._matrix_names(layer)
     for name, old in state.pop("_frozen", {}).items():
         shape = len(layer._codes(name)[0]), old.in_features
         shape = shape[::-1] if isinstance(layer, conv1d.Int8Conv1D) else shape

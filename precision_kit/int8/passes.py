@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_kit import kernels
+from precision_kit._modules import imported_class
 from precision_kit.int8.config import Int8Config
 from precision_kit.kernels import Ops
 
@@ -44,6 +45,11 @@ def checked_rows(x: Tensor, weight: Tensor, call: Forward) -> Tensor:
     in_features = weight.shape[1] if call.in_features is None else call.in_features
     if x.is_nested or x.layout != torch.strided:
         raise TypeError("The input is a nested or sparse tensor: an int8 layer takes a dense one.")
+    if isinstance(x, imported_class("torch.distributed.tensor", "DTensor")):
+        raise TypeError(
+            "The input is a DTensor, and this int8 layer is not sharded. Tensor parallelism takes training "
+            "layers: call parallelize_module on a model that has not been converted for inference."
+        )
     if x.dtype not in kernels.FLOAT_DTYPES:
         raise TypeError(f"The input is {x.dtype}: an int8 layer takes float32, float16 or bfloat16.")
     if x.dim() == 0 or x.shape[-1] != in_features:
@@ -63,7 +69,13 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def forward(
-    ops: Ops, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, call: Forward
+    ops: Ops,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    call: Forward,
 ) -> Results:
     """Return the (tokens, out) output, then the codes and scales to keep of the input and of the weight."""
     rows, rotate = checked_rows(x, weight, call), call.config.rotate
@@ -74,7 +86,7 @@ def forward(
         both = ops.quantize_both(rows, rotate, False)
         x_codes, kept_input = both[:2], both[2:4]
     else:
-        x_codes = ops.quantize(rows, rotate, False)
+        x_codes = ops.quantize(rows, rotate, False, input_scale)
         kept_input = x_codes if call.keep_input_codes == "rows" else kept_input
 
     if scale is not None:

@@ -8,14 +8,15 @@ from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
 from precision_kit._warnings import warn_caller
-from precision_kit.int8.bypass import BYPASSED, bypassed_layers
 from precision_kit.int8.convert import Model
 from precision_kit.int8.fast_paths import disable_fused_paths
 from precision_kit.int8.layers.base import Int8Layer, is_plain
 from precision_kit.int8.layers.linear import Int8Linear
 from precision_kit.int8.layers.registry import kind_of, why_weights_are_computed
-from precision_kit.int8.selection import Names, as_names
+from precision_kit.int8.selection import BYPASSED, Names, as_names
+from precision_kit.int8.weight_uses import bypassed_children
 
+_OPEN_CLIP_NAMES = ("c_fc", "c_proj")
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -30,7 +31,7 @@ _HOOK_TABLES = (
 def replace_linear(
     model: Model,
     linear_replacement: Callable[[int, int, bool], nn.Module],
-    include_modules: str | Iterable[str] = ("c_fc", "c_proj"),
+    include_modules: str | Iterable[str] = _OPEN_CLIP_NAMES,
     copy_weights: bool = True,
 ) -> Model:
     """Replace `nn.Linear` layers, chosen by the last part of their names, in place.
@@ -40,7 +41,7 @@ def replace_linear(
     Args:
         model: The model.
         linear_replacement: A class or a function, called with `(in_features, out_features, has_bias)`.
-        include_modules: The names. Each must belong to a layer.
+        include_modules: The names. Each must belong to a layer; of the default two, one is enough.
         copy_weights: Give the new layers the old weights: the same Parameters, if their class allows it.
     """
     check_module(model)
@@ -70,19 +71,15 @@ def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
     last_names = {m: {name.rpartition(".")[2] for name in names[m]} for m in names if kind_of(m)}
     linears = {m: last for m, last in last_names.items() if isinstance(m, nn.Linear)}
     known = sorted(set().union(*linears.values()))
-    for name in wanted:
+    some_defaults = tuple(wanted) == _OPEN_CLIP_NAMES and not set(wanted).isdisjoint(known)
+    for name in () if some_defaults else wanted:
         if name not in known:
             hint = suggest_names(name, known)
             if any(name in last for last in last_names.values()):
-                hint = "It names a Conv1D or an attention layer, which convert_to_int8 can convert."
+                hint = "It names another kind of layer, which convert_to_int8 can convert."
             raise ValueError(f"include_modules has {name!r}, which is the last name of no nn.Linear. {hint}")
 
-    uncalled: dict[nn.Module, str] = {
-        m.out_proj: "its attention never calls it"
-        for m in names
-        if isinstance(m, nn.MultiheadAttention) and not isinstance(m, Int8Layer)
-    }
-    uncalled |= dict.fromkeys(bypassed_layers(names), BYPASSED)
+    uncalled = _uncalled(names)
     chosen, skipped = [], []
     for layer in (layer for layer, last in linears.items() if last.intersection(wanted)):
         reason = uncalled.get(layer) or _own_behaviour(layer)
@@ -97,6 +94,20 @@ def _named_linears(names: Names, wanted: list[str]) -> list[nn.Linear]:
     if skipped:
         warn_caller(f"replace_linear left these as they were: {', '.join(skipped)}.")
     return chosen
+
+
+def _uncalled(names: Names) -> dict[nn.Module, str]:
+    """The layers whose parent would read a replacement's weight, and never run its forward pass."""
+    parents: list[Any] = [m for m in names if not isinstance(m, nn.MultiheadAttention)]
+    children = [child for child, _ in bypassed_children(parents)]
+    # timm's attention layers choose at run time, by these two attributes.
+    fused_bias = (m for m in parents if getattr(m, "qkv_bias_separate", None) is False)
+    children += [m.qkv for m in fused_bias if getattr(m, "q_bias", None) is not None and m.qkv is not None]
+    return {layer: BYPASSED for child in children for layer in child.modules()} | {
+        m.out_proj: "its attention never calls it"
+        for m in names
+        if isinstance(m, nn.MultiheadAttention) and not isinstance(m, Int8Layer)
+    }
 
 
 def _own_behaviour(layer: nn.Linear) -> str | None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.layers.base import Int8Layer, StandardLayer
+from precision_kit.int8.layers.convolution import CONVOLUTIONS
 from precision_kit.int8.layers.registry import kind_of
 from precision_kit.int8.selection import Names, is_router
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TABLES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _NOT_MULTIPLIED = re.compile(r"bias|embed|latent|pos|query$|table|token")
 
@@ -72,14 +72,14 @@ def _count(tensor: Tensor) -> int:
     return 0 if nn.parameter.is_lazy(tensor) else tensor.numel()
 
 
-def _other_weights(module: nn.Module, name: str) -> Iterator[tuple[str, int, str]]:
+def _other_weights(module: nn.Module, name: str, known: Sequence[str]) -> Iterator[tuple[str, int, str]]:
     """The matrices that a module multiplies by itself: name, size, and why they stay in float."""
     if isinstance(module, _TABLES) or ".parametrizations." in f".{name}":
         return
     for attribute, parameter in module.named_parameters(recurse=False):
-        if not _count(parameter):
+        if attribute in known or not _count(parameter):
             continue
-        if isinstance(module, _CONVOLUTIONS) and parameter.dim() > 1:
+        if isinstance(module, CONVOLUTIONS) and parameter.dim() > 1:
             reason = "convolution"
         elif sum(size > 1 for size in parameter.shape) < 2 or _NOT_MULTIPLIED.search(attribute):
             continue
@@ -89,7 +89,7 @@ def _other_weights(module: nn.Module, name: str) -> Iterator[tuple[str, int, str
             reason = "stacked experts, which stay in float"
         else:
             reason = f"a raw parameter of {type(module).__name__}, which stays in float"
-        full_name = name if attribute == "weight" else f"{name}.{attribute}".lstrip(".")
+        full_name = name if attribute == "weight" and not known else f"{name}.{attribute}".lstrip(".")
         yield full_name, parameter.numel(), reason
 
 
@@ -109,9 +109,12 @@ def make_report(names: Names, reasons: Mapping[nn.Module, str | None]) -> Conver
     converted, skipped, weights, in_int8 = [], {}, {}, 0
     for module, (name, *_) in names.items():
         kind = kind_of(module) if module in reasons else None
-        if kind is None:
-            for key, count, reason in _other_weights(module, name):
+        if kind is None or not issubclass(kind, StandardLayer):
+            for key, count, reason in _other_weights(
+                module, name, kind._matrix_names(module) if kind else ()
+            ):
                 weights[key], skipped[key] = count, reason
+        if kind is None:
             continue
         weights[name] = kind._count_weights(module)
         in_int8 += weights[name] * isinstance(module, Int8Layer)

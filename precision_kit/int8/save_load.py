@@ -85,6 +85,7 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
 
 @dataclasses.dataclass
 class _LayerLoad:
+    name: str
     kind: type[Int8Layer]
     matrices: dict[str, Quantized]
     config: Int8Config
@@ -183,11 +184,13 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
             if isinstance(module, Int8Layer):
                 module._check_quantizable(f"The layer {names[0]!r}")
             if recipe:
-                layers[module] = _LayerLoad(kind, first, recipe.config, recipe.dtype)
+                layers[module] = _LayerLoad(names[0], kind, first, recipe.config, recipe.dtype)
             else:
                 bias = contents.state.get(_prefix(names[0]) + "bias")
                 config = getattr(module, "int8_config", Int8Config())
-                layers[module] = _LayerLoad(kind, first, config, getattr(bias, "dtype", usual_dtype))
+                layers[module] = _LayerLoad(
+                    names[0], kind, first, config, getattr(bias, "dtype", usual_dtype)
+                )
             for key in (_prefix(name) + matrix for name in names for matrix in shapes):
                 for suffix in ("", *SUFFIXES):
                     state.pop(key + suffix, None)
@@ -204,9 +207,8 @@ def _is_codes(value: object) -> bool:
 
 
 def _same(a: dict[str, Quantized], b: dict[str, Quantized]) -> bool:
-    return a.keys() == b.keys() and all(
-        same_values(a[name].codes, b[name].codes) and same_values(a[name].scale, b[name].scale) for name in a
-    )
+    first, second = ({k: t for name in m for k, t in m[name].entries(name).items()} for m in (a, b))
+    return first.keys() == second.keys() and all(same_values(first[key], second[key]) for key in first)
 
 
 def _check_tensors(wanted: dict[str, Tensor], stored: dict[str, Any], hint: str = _BUILD_HINT) -> None:
@@ -235,7 +237,7 @@ def _check_tensors(wanted: dict[str, Tensor], stored: dict[str, Any], hint: str 
 def _load_layer(module: Any, load: _LayerLoad, device: torch.device) -> None:
     weight = getattr(module, next(iter(load.matrices)))
     on_meta, device = weight.is_meta, device if weight.is_meta else weight.device
-    to_int8(module, load.kind, load.config)
+    to_int8(module, load.kind, load.config, load.name)
     module._set_quantized({name: matrix.copy_to(device) for name, matrix in load.matrices.items()})
     if on_meta and load.dtype:
         module.int8_original_dtype = load.dtype

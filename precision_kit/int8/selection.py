@@ -1,5 +1,6 @@
 """Which layers of a model convert: the user's `include` and `exclude`, then the safe defaults."""
 
+import bisect
 import collections
 import contextlib
 import fnmatch
@@ -13,12 +14,14 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from precision_kit._modules import suggest_names
 from precision_kit._wrappers import plain_name
-from precision_kit.int8.bypass import BYPASSED, bypassed_layers
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import kind_of, why_not_convertible
+from precision_kit.int8.weight_uses import bypassed_children
 
 Selector = str | Iterable[str] | Callable[[nn.Module, str], bool] | None
 Names = Mapping[nn.Module, list[str]]
+
+BYPASSED = "its parent uses its weight and never calls it"
 
 _HEADS = ("lm_head", "head", "classifier", "score")
 _GATES = ("gate", "gating", "shared_expert_gate", "wg", "w_gate")
@@ -55,8 +58,9 @@ def select(
     attention_of: dict[nn.Module, nn.Module] = {
         m.out_proj: m for m in layers if isinstance(m, nn.MultiheadAttention)
     }
-    included = _matching(include, "include", names, layers) if include is not None else set()
-    excluded = _matching(exclude, "exclude", names, layers) if exclude is not None else set()
+    included, unread = _matching(include, "include", names, layers)
+    excluded, unread_by_exclude = _matching(exclude, "exclude", names, layers)
+    unread |= unread_by_exclude
     defaults = _default_reasons(names) if include is None else {}
 
     reasons: dict[nn.Module, str | None] = {}
@@ -64,6 +68,8 @@ def select(
         attention = attention_of.get(layer)
         if isinstance(layer, Int8Layer):
             reason: str | None = "already int8"
+        elif layer in unread:
+            reason = unread[layer]
         elif excluded & {layer, attention}:
             reason = "excluded"
         elif include is not None and not included & {layer, attention}:
@@ -88,21 +94,40 @@ def _is_called(
 
 def _matching(
     selector: Selector, argument: str, names: Names, candidates: Iterable[nn.Module]
-) -> set[nn.Module]:
+) -> tuple[set[nn.Module], dict[nn.Module, str]]:
+    """The layers that `selector` picks, and the reason for each that a function was not written for."""
     layers = {module: names[module] for module in candidates}
-    if callable(selector) and not isinstance(selector, (type, nn.Module)):
-        return {layer for layer, aliases in layers.items() if any(selector(layer, n) for n in aliases)}
+    if selector is None:
+        return set(), {}
+    if not callable(selector) or isinstance(selector, (type, nn.Module)):
+        patterns = as_names(selector, argument, ", or a function of (module, name)")
+        return _matching_patterns(patterns, argument, names, layers), {}
+    matching, unread = set(), {}
+    for layer, aliases in layers.items():
+        try:
+            if any(selector(layer, name) for name in aliases):
+                matching.add(layer)
+        except AttributeError as error:  # It reads `in_features`, say, which only nn.Linear has.
+            if isinstance(layer, nn.Linear):
+                raise
+            unread[layer] = f"the {argument} function does not apply: {error}"
+    return matching, unread
+
+
+def _matching_patterns(patterns: list[str], argument: str, names: Names, layers: Names) -> set[nn.Module]:
+    owners = collections.defaultdict(list)
+    for module, aliases in names.items():
+        for name in {*aliases, *map(plain_name, aliases)}:
+            owners[name].append(module)
+    ordered = sorted(owners)
     matching: set[nn.Module] = set()
-    for pattern in as_names(selector, argument, ", or a function of (module, name)"):
-        modules = [
-            module
-            for module, aliases in names.items()
-            if any(
-                fnmatch.fnmatchcase(n, pattern) or fnmatch.fnmatchcase(plain_name(n), pattern)
-                for n in aliases
-            )
-        ]
-        found = layers.keys() & modules
+    for pattern in patterns:
+        # Only names that begin as the pattern does are tried, so that a list of all names is not quadratic.
+        prefix = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+        end = prefix + ("\0" if prefix == pattern else chr(0x10FFFF))
+        tried = ordered[bisect.bisect_left(ordered, prefix) : bisect.bisect_left(ordered, end)]
+        modules = [module for name in tried if fnmatch.fnmatchcase(name, pattern) for module in owners[name]]
+        found = {module for module in modules if module in layers}
         matching |= found
         if found:
             continue
@@ -110,6 +135,8 @@ def _matching(
             hint = f"It names a block: for the layers inside, use {pattern + '.*'!r}."
         elif modules and argument == "exclude":
             continue  # An embedding, say, which stays in float anyway.
+        elif options := {kind._option for module in modules if (kind := kind_of(module))}:
+            hint = f"To convert what it names, pass {options.pop()}=True."
         else:
             hint = "Patterns match full names. " + suggest_names(pattern, itertools.chain(*layers.values()))
         raise ValueError(f"The {argument} pattern {pattern!r} matches no linear or attention layer. {hint}")
@@ -119,11 +146,21 @@ def _matching(
 def _default_reasons(names: Names) -> dict[nn.Module, str]:
     """The modules that are safer in float."""
     found: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    bypassed = ((layer, BYPASSED) for layer in bypassed_layers(names))
+    bypassed = ((layer, BYPASSED) for layer in layers_used_in_float(names))
     for module, reason in itertools.chain(_heads(names), _tied(names), _by_parent(names), bypassed):
         if reason not in found[module]:
             found[module].append(reason)
     return {module: ", ".join(reasons) for module, reasons in found.items()}
+
+
+def layers_used_in_float(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The layers whose parent never calls them, and does with their weight what int8 cannot take over."""
+    return {
+        layer
+        for child, uses in bypassed_children(m for m in modules if not isinstance(m, nn.MultiheadAttention))
+        for layer in child.modules()  # A wrapper, such as peft's, hands out its inner layer's weight.
+        if (kind := kind_of(layer)) and not kind._int8_uses & uses
+    }
 
 
 def _heads(names: Names) -> Iterator[tuple[nn.Module, str]]:

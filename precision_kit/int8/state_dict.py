@@ -8,26 +8,31 @@ from torch import Tensor
 
 from precision_kit import kernels
 
-SUFFIXES = ("_int8", "_scale", "_rotation")
+INPUT_SCALE = "_input_scale"
+SUFFIXES = ("_int8", "_scale", "_rotation", INPUT_SCALE)
 
 
 class Quantized(NamedTuple):
     codes: Tensor  # int8, (out, in), with each row padded to a multiple of 64.
     scale: Tensor  # fp32, (out,).
     rotate: bool
+    # fp32, (in,), from calibration. Inputs are multiplied by it, and the weight's columns were divided by it.
+    input_scale: Tensor | None = None
+
+    def marker(self) -> Tensor:
+        """The block size of the rotation, plus 1 with an input scale, so that release 0.1 refuses those."""
+        value = kernels.BLOCK * self.rotate + (self.input_scale is not None)
+        return torch.full((), value, dtype=torch.int32, device=self.codes.device)
 
     def entries(self, key: str) -> dict[str, Tensor]:
         """The state-dict entries that stand in for the float matrix `key`."""
-        marker = rotation_marker(self.rotate, self.codes.device)
-        return {key + suffix: t for suffix, t in zip(SUFFIXES, (self.codes, self.scale, marker), strict=True)}
+        tensors = self.codes, self.scale, self.marker(), self.input_scale
+        return {key + suffix: t for suffix, t in zip(SUFFIXES, tensors, strict=True) if t is not None}
 
     def copy_to(self, device: torch.device) -> "Quantized":
         codes, scale = (t.to(device, copy=True, memory_format=torch.contiguous_format) for t in self[:2])
-        return Quantized(codes, scale, self.rotate)
-
-
-def rotation_marker(rotate: bool, device: torch.device) -> Tensor:
-    return torch.full((), kernels.BLOCK if rotate else 0, dtype=torch.int32, device=device)
+        input_scale = None if self.input_scale is None else self.input_scale.to(device, copy=True)
+        return Quantized(codes, scale, self.rotate, input_scale)
 
 
 def pop_quantized(state: dict[str, Any], prefix: str, name: str, shape: tuple[int, int]) -> Quantized | None:
@@ -37,12 +42,15 @@ def pop_quantized(state: dict[str, Any], prefix: str, name: str, shape: tuple[in
         codes = _pop(state, key + "_int8", "codes", [(rows, kernels.padded(length))], torch.int8)
         scale = _pop(state, key + "_scale", "scales", [(rows,)], torch.float32)
         marker = int(_pop(state, key + "_rotation", "rotation", [()], torch.int32))
-        if marker not in (0, kernels.BLOCK):
+        if marker not in (0, 1, kernels.BLOCK, kernels.BLOCK + 1):
             raise ValueError(
-                f"{key}_rotation is {marker}, and this release knows only 0 and {kernels.BLOCK}: "
-                "upgrade precision_kit."
+                f"{key}_rotation is {marker}, and this release knows only 0, 1, {kernels.BLOCK} and "
+                f"{kernels.BLOCK + 1}: upgrade precision_kit."
             )
-        return Quantized(codes, scale, marker != 0)
+        if marker % 2 == 0:
+            return Quantized(codes, scale, marker > 1)
+        input_scale = _pop(state, key + INPUT_SCALE, "input scales", [(length,)], torch.float32)
+        return Quantized(codes, scale, marker > 1, input_scale)
     if name == "weight" and prefix + "W_int8" in state:  # SwitchBack.
         return _pop_absmax(state, prefix + "W_int8", prefix + "state_W", shape)
     if getattr(state.get(key), "dtype", None) == torch.int8:  # Linear8bitLt.

@@ -5,18 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-_METADATA = frozenset({
+from precision_kit._torch_private import map_tensors, run_while_tracing
+
+METADATA = frozenset({
     "__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "grad", "grad_fn",
     "is_complex", "is_cpu", "is_cuda", "is_floating_point", "is_leaf", "is_meta", "is_nested", "is_sparse",
     "layout", "ndim", "nelement", "numel", "requires_grad", "shape", "size",
 })  # fmt: skip
 
-READ_ONLY = (
-    "The weight of an int8 inference layer is read-only, as only its codes are stored. "
-    "Call convert_to_float(model) before changing it or merging adapters into it."
-)
+
+def read_only_error(label: str) -> RuntimeError:
+    """The error for a write to the inference weight that `label` names."""
+    return RuntimeError(
+        f"{label} is read-only, as an int8 inference layer stores only its codes. Call "
+        "convert_to_float(model) before changing it, sharding it or merging adapters into it, or leave the "
+        "layer out with convert_to_int8(model, exclude=...)."
+    )
+
+
+@run_while_tracing
+def function_name(func: Any) -> str:
+    """The name of a function, method or property that `__torch_function__` was given."""
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name
 
 
 class WeightView(Tensor):
@@ -26,6 +38,7 @@ class WeightView(Tensor):
     """
 
     _compute: Callable[[], Tensor]
+    _label: str  # The weight's name, for errors.
 
     @staticmethod
     def __new__(
@@ -34,15 +47,16 @@ class WeightView(Tensor):
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
+        label: str,
     ) -> "WeightView":
         view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        view._compute = compute
+        view._compute, view._label = compute, label
         return view
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+        name = function_name(func)
+        if name in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if name == "data_ptr":  # It would point into a copy that has been freed.
@@ -60,20 +74,23 @@ def _state(tensor: Tensor) -> tuple[object, ...]:
 
 def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     used: list[Tensor] = []
+    labels: list[str] = []
 
     def values(view: WeightView) -> Tensor:
         with torch.inference_mode(False):  # Inference tensors do not count their writes.
             used.append(view._compute())
+        labels.append(view._label)
         return used[-1]
 
     def protected(tensor: Tensor) -> Tensor:
         if not tensor.is_sparse and any(tensor.untyped_storage() is t.untyped_storage() for t in used):
-            return WeightView(tensor.clone, tensor.shape, tensor.dtype, tensor.device)
+            return WeightView(tensor.clone, tensor.shape, tensor.dtype, tensor.device, labels[0])
         return tensor
 
-    args, kwargs = tree_map_only(WeightView, values, (args, kwargs or {}))
+    args, kwargs = map_tensors(WeightView, values, (args, kwargs or {}))
     before = [_state(tensor) for tensor in used]
     result = func(*args, **kwargs)
-    if before != [_state(tensor) for tensor in used]:
-        raise RuntimeError(READ_ONLY)
-    return result if func is Tensor.__reduce_ex__ else tree_map_only(Tensor, protected, result)
+    for tensor, state, label in zip(used, before, labels, strict=True):
+        if _state(tensor) != state:
+            raise read_only_error(label)
+    return result if func is Tensor.__reduce_ex__ else map_tensors(Tensor, protected, result)

@@ -18,6 +18,11 @@ MIN_SCALE = 2.0**-126
 MAX_INT32_TERMS = 127 * 1024
 
 
+def scaled_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What an input is rounded to after its input scale: as wide as it was, with a range that holds it."""
+    return torch.float32 if dtype == torch.float32 else torch.bfloat16
+
+
 def cdiv(count: int, size: int) -> int:
     """How many pieces of `size` cover `count`."""
     return (count + size - 1) // size

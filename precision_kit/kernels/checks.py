@@ -40,7 +40,7 @@ def _require_same_codes(actual: Sequence[Tensor], expected: Sequence[Tensor]) ->
 
 
 def check_quantize(
-    quantize: Callable[[Tensor], Sequence[Any]],
+    quantize: Callable[..., Sequence[Any]],
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
@@ -48,11 +48,16 @@ def check_quantize(
     rotate: bool,
     per_tensor: bool = False,
     transposed: bool = False,
+    scaled: bool = False,
 ) -> None:
-    """Raise a MismatchError unless `quantize(x)` gives the reference's `quantize`, or its `quantize_both`."""
+    """Raise a MismatchError unless `quantize(x)` gives the reference's `quantize`, or its `quantize_both`.
+
+    With `scaled`, the call is `quantize(x, input_scale)`.
+    """
     x = _values(shape, dtype, transposed, finite=per_tensor)
-    actual = quantize(x.to(device))
-    _require_same_codes(actual, reference.quantize(x, rotate, per_tensor))
+    input_scale = [torch.arange(shape[1], dtype=torch.float32, device="cpu") % 7 + 0.3] if scaled else []
+    actual = quantize(*(tensor.to(device) for tensor in (x, *input_scale)))
+    _require_same_codes(actual, reference.quantize(x, rotate, per_tensor, *input_scale))
     if len(actual) > 2:
         _require_same_codes(actual[2:], reference.quantize(x.t(), rotate, False))
     if len(actual) > 2 and actual[4] is not None:

@@ -19,11 +19,18 @@ from precision_kit.kernels.selection import backend_for
 _library = torch.library.Library("precision_kit", "FRAGMENT")
 
 
-def _check_values(x: Tensor) -> None:
+def _check_values(x: Tensor, input_scale: Tensor | None = None) -> None:
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"Cannot quantize a {x.dtype} tensor: cast it to float32, float16 or bfloat16.")
     if x.dim() != 2:
         raise ValueError(f"Cannot quantize a tensor of shape {tuple(x.shape)}: reshape it to (rows, length).")
+    if input_scale is None:
+        return
+    if (input_scale.dtype, input_scale.shape, input_scale.device) != (torch.float32, x.shape[1:], x.device):
+        raise ValueError(
+            f"The input scale is {input_scale.dtype} of shape {tuple(input_scale.shape)} on "
+            f"{input_scale.device}: it must be float32 of shape {tuple(x.shape[1:])} on {x.device}."
+        )
 
 
 def _check_codes(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
@@ -72,17 +79,27 @@ def _zero_codes(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_fake(
-    x: Tensor, rotate: bool, per_tensor: bool = False, backend: str | None = None
+    x: Tensor,
+    rotate: bool,
+    per_tensor: bool = False,
+    backend: str | None = None,
+    input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _check_values(x)
+    _check_values(x, input_scale)
     return _zero_codes(x)
 
 
 def _quantize(
-    x: Tensor, rotate: bool, per_tensor: bool = False, backend: str | None = None
+    x: Tensor,
+    rotate: bool,
+    per_tensor: bool = False,
+    backend: str | None = None,
+    input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _check_values(x)
-    return backend_for(x.device, backend).quantize(x, rotate, per_tensor) if x.numel() else _zero_codes(x)
+    _check_values(x, input_scale)
+    if not x.numel():
+        return _zero_codes(x)
+    return backend_for(x.device, backend).quantize(x, rotate, per_tensor, input_scale)
 
 
 def _quantize_both_fake(
@@ -222,8 +239,8 @@ class RegisteredOps(NamedTuple):
 
     backend: str | None
 
-    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
-        return quantize(x, rotate, per_tensor, self.backend)
+    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
+        return quantize(x, rotate, per_tensor, self.backend, input_scale)
 
     def quantize_both(self, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
         both = quantize_both(x, rotate, self.backend, sums)

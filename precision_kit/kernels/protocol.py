@@ -18,11 +18,12 @@ Tensors = Sequence[Tensor | None]
 class Ops(Protocol):
     """The int8 ops. A backend gets only arguments that `ops.py` has validated, and no empty tensor."""
 
-    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
         """Quantize each row of a (rows, length) matrix of any strides.
 
         A scale is its row's absmax / 127, or with `per_tensor` the largest of these. It is not finite
-        where a value is not.
+        where a value is not. With an fp32 `input_scale` of shape (length,), the matrix that is quantized is
+        `x * input_scale`, rounded to `arithmetic.scaled_dtype`.
         """
 
     def quantize_both(self, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:

@@ -6,7 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, MAX_INT32_TERMS, MIN_SCALE, ROTATION_SIGNS, padded
+from precision_kit.kernels.arithmetic import (
+    BLOCK,
+    MAX_INT32_TERMS,
+    MIN_SCALE,
+    ROTATION_SIGNS,
+    padded,
+    scaled_dtype,
+)
 from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording, Tensors
 
 _MAX_FP32_TERMS = 1024  # 1024 * 128 * 128 = 2^24, up to which fp32 holds every integer.
@@ -37,7 +44,9 @@ def _multiply_blocks(values: Tensor, matrix: Tensor) -> Tensor:
     return _fp32_mm(values.view(-1, BLOCK), matrix).view(values.shape)
 
 
-def quantize(x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+def quantize(x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
+    if input_scale is not None:
+        x = (x * input_scale).to(scaled_dtype(x.dtype))
     rows, length = x.shape
     if length % BLOCK:
         x = torch.nn.functional.pad(x, (0, padded(length) - length))

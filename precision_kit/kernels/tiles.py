@@ -15,6 +15,7 @@ class RowTile(NamedTuple):
     blocks: int
     rows: int
     warps: int
+    stages: int = 3  # With fewer, the next load starts only once this step has ended.
 
     def __str__(self) -> str:
         return f"{self.blocks}x64 w{self.warps}"
@@ -137,16 +138,20 @@ def gemm_candidates(arch: int, num_sms: int, m: int, n: int, k: int, long: bool)
     return tuple(filter(suits, gemm_tiles(arch)))
 
 
-def row_tiles(arch: int, dtype: torch.dtype) -> tuple[RowTile, ...]:
-    """Every tile of the one-read quantizer, smallest first. Larger ones would spill."""
-    count = 2 + (dtype != torch.float32) + (arch == 90)
-    return (RowTile(64, 16, 4), RowTile(128, 4, 8), RowTile(256, 4, 16), RowTile(512, 1, 16))[:count]
+def row_tiles(arch: int, dtype: torch.dtype, scaled: bool = False) -> tuple[RowTile, ...]:
+    """Every tile of the one-read quantizer, smallest first. Larger ones would spill.
+
+    `scaled` says that there is an input scale, which takes registers and shared memory too.
+    """
+    count = 2 + (dtype != torch.float32) + (arch == 90 and not scaled)
+    stages = 2 if scaled and SHARED_MEMORY.get(arch, 0) < 104 << 10 else 3
+    return (RowTile(64, 16, 4), RowTile(128, 4, 8), RowTile(256, 4, 16, stages), RowTile(512, 1, 16))[:count]
 
 
 @functools.lru_cache(maxsize=1024)
-def row_tile(arch: int, dtype: torch.dtype, row_blocks: int) -> RowTile | None:
+def row_tile(arch: int, dtype: torch.dtype, row_blocks: int, scaled: bool = False) -> RowTile | None:
     """The tile for rows of `row_blocks` blocks, or None if they do not fit on chip."""
-    fitting = [tile for tile in row_tiles(arch, dtype) if tile.blocks >= row_blocks]
+    fitting = [tile for tile in row_tiles(arch, dtype, scaled) if tile.blocks >= row_blocks]
     for tile in fitting[:2]:
         if 4 * min(tile.blocks // row_blocks, tile.rows) * row_blocks >= 3 * tile.blocks:  # Well filled.
             return tile

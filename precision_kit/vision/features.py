@@ -36,6 +36,9 @@ def capture_features(
     recorder = _Recorder(list(chosen), detach)
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(recorder.begin))
+        for encoder in (module for module in model.modules() if isinstance(module, nn.TransformerEncoder)):
+            hooks.enter_context(encoder.register_forward_pre_hook(recorder.enter_encoder, with_kwargs=True))
+            hooks.enter_context(encoder.register_forward_hook(recorder.leave_encoder, always_call=True))
         for name, layer in chosen.items():
             hooks.enter_context(layer.register_forward_hook(functools.partial(recorder.record, name)))
         hooks.enter_context(model.register_forward_hook(recorder.end, always_call=True))
@@ -55,7 +58,8 @@ def _is_recomputing() -> bool:
 
 class _Recorder:
     def __init__(self, names: list[str], detach: bool) -> None:
-        self.names, self.detach = names, detach
+        self.positions, self.detach = {name: position for position, name in enumerate(names)}, detach
+        self.padded_size: torch.Size | None = None  # The batch and length of a running encoder's input.
         self.features: dict[str, Any] = {}
         self.ran: set[str] = set()  # The caller is free to empty `features`.
         self.in_forward = self.wants_grad = False
@@ -69,6 +73,18 @@ class _Recorder:
 
     def end(self, *_: Any) -> None:
         self.in_forward = False
+        self.sort()
+
+    def sort(self) -> None:
+        for name in sorted(self.features.keys() & self.positions.keys(), key=self.positions.__getitem__):
+            self.features[name] = self.features.pop(name)
+
+    def enter_encoder(self, encoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        source = args[0] if args else kwargs.get("src")
+        self.padded_size = source.shape[:2] if isinstance(source, Tensor) and not source.is_nested else None
+
+    def leave_encoder(self, *_: Any) -> None:
+        self.padded_size = None
 
     def record(self, name: str, layer: nn.Module, args: Any, output: Any) -> Any:
         if _is_recomputing():
@@ -87,13 +103,16 @@ class _Recorder:
         copies: dict[Tensor, Tensor] = {}
 
         def keep(tensor: Tensor) -> Tensor:
+            if (
+                tensor.is_nested and self.padded_size
+            ):  # The encoder has dropped the padding, without gradients.
+                return tensor.to_padded_tensor(0.0, (*self.padded_size, tensor.size(-1)))
             copies[tensor] = (tensor.detach() if self.detach else tensor).clone()
             return copies[tensor]
 
         self.features[name] = apply_to_sample(keep, output)
-        for key in self.names:
-            if key in self.features:
-                self.features[key] = self.features.pop(key)
+        if not self.in_forward:  # Otherwise once, when the pass ends.
+            self.sort()
         if not any(copy.requires_grad for copy in copies.values()):
             return None
         # The model goes on from the copies, so that the loss has a gradient with respect to them.

@@ -177,11 +177,15 @@ def test_encoder_with_a_padding_mask(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_an_encoder_whose_layers_alone_were_converted_names_the_fix():
+def test_an_encoder_whose_layers_alone_were_converted_takes_a_padding_mask():
     encoder = nn.TransformerEncoder(encoder_layer(), 1).eval()
     pk.convert_to_int8(encoder.layers)
-    with torch.no_grad(), pytest.raises(TypeError, match="use_nested_tensor"):
-        encoder(torch.randn(1, 2, 32), src_key_padding_mask=torch.tensor([[False, True]]))
+    x, padding = torch.randn(1, 2, 32), torch.tensor([[False, True]])
+    expected = encoder(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected)
+        with pytest.raises(TypeError, match="nested"):
+            encoder.layers[0].self_attn(*[torch.nested.nested_tensor(list(x), layout=torch.jagged)] * 3)
 
 
 def test_a_whole_transformer(device):

@@ -89,14 +89,14 @@ def test_a_subclass_keeps_its_class_through_copies_and_back(inference):
 
 
 def test_layers_with_behaviour_of_their_own_are_skipped_even_if_included():
-    class Doubled(nn.Linear):
+    class Masked(nn.Linear):
         def forward(self, x):
-            return 2 * super().forward(x)
+            return F.linear(x, self.weight * self.weight.gt(0), self.bias)
 
     patched = nn.Linear(8, 8)
     patched.forward = torch.neg
     model = holder(
-        doubled=Doubled(8, 8),
+        masked=Masked(8, 8),
         patched=patched,
         normed=parametrizations.weight_norm(nn.Linear(8, 8)),
         pruned=prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5),
@@ -107,7 +107,7 @@ def test_layers_with_behaviour_of_their_own_are_skipped_even_if_included():
     report = pk.convert_to_int8(model, include="*")
     assert report.converted == ["plain"]
     assert report.skipped == {
-        "doubled": "Doubled has its own forward",
+        "masked": "Masked has its own forward",
         "patched": "its forward has been replaced",
         "normed": "parametrized or pruned weight",
         "pruned": "parametrized or pruned weight",
@@ -215,7 +215,7 @@ def test_a_layer_that_its_parent_bypasses_is_not_reported_as_int8():
             self.bypassed, self.both, self.described = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
 
         def forward(self, x):
-            x = F.linear(x.to(self.described.weight.dtype), self.bypassed.weight) @ self.both.weight
+            x = x.to(self.described.weight.dtype) @ self.bypassed.weight @ self.both.weight
             return self.finish(x)
 
         def finish(self, x):
@@ -236,7 +236,7 @@ def test_a_bypass_is_found_in_helpers_and_base_classes_but_not_in_initialisers()
             return self.project(self.get_submodule("called")(x))
 
         def project(self, x):
-            return F.linear(x, self.bypassed.weight) if isinstance(self.bypassed, nn.Linear) else x
+            return F.linear(x, self.bypassed.weight.tanh()) if isinstance(self.bypassed, nn.Linear) else x
 
         def reset_parameters(self):
             nn.init.eye_(self.called.weight)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from precision_kit import Int8Config, Int8Linear, int8_backend
+from precision_kit import Int8Config, Int8Linear, convert_int8_model_to_inference_mode, int8_backend
 from precision_kit.int8.functional import int8_linear
 
 SIZE = 256
@@ -18,7 +18,11 @@ def step_of(recipe):
     layer = Int8Linear(SIZE, SIZE, config=Int8Config(grad_weight=recipe == "grad_weight"))
     if recipe in ("inference", "frozen base"):
         layer.requires_grad_(False).prepare_for_eval()
-    x = torch.zeros(128, SIZE, dtype=torch.bfloat16, requires_grad=recipe != "inference")
+    if recipe == "calibrated":
+        with int8_backend("reference"):
+            convert_int8_model_to_inference_mode(layer, calibrate=lambda layer: layer(torch.ones(1, SIZE)))
+        layer.requires_grad_(False)
+    x = torch.zeros(128, SIZE, dtype=torch.bfloat16, requires_grad=recipe not in ("inference", "calibrated"))
     leaves, grad = [x, *(p for p in layer.parameters() if p.requires_grad)], torch.zeros_like(x)
     return lambda: torch.autograd.grad(layer(x), leaves, grad) if x.requires_grad else layer(x)
 
@@ -51,6 +55,7 @@ def names(launches):
     ("recipe", "most_calls", "expected"),
     [
         ("inference", 30, f"{ROWS} gemm"),
+        ("calibrated", 30, f"{ROWS} gemm"),
         ("default", 120, f"{ROWS} {TWO_PASSES} gemm {ROWS} gemm"),
         ("grad_weight", 120, f"{TWO_PASSES} {TWO_PASSES} gemm {TWO_PASSES} gemm gemm"),
         ("frozen base", 120, f"{ROWS} gemm {ROWS} {TWO_PASSES} gemm"),

@@ -1,8 +1,10 @@
 """Real architectures, from the libraries that define them."""
 
+import contextlib
 import copy
 import pickle
 
+import accelerate
 import peft
 import pytest
 import timm
@@ -116,11 +118,11 @@ MODELS = {
     t5: (16, {"lm_head": "output head"}),
     whisper: (16, {"proj_out": "output head", "model.encoder.conv1": "convolution"}),
     wavlm: (7, {"wavlm.encoder.layers.0.attention.q_proj": "never calls it"}),
-    swin: (5, {"features.1.0.attn.qkv": "never calls it", "head": "output head"}),
+    swin: (9, {"head": "output head"}),
     convnext: (8, {"head.fc": "output head"}),
     vit: (8, {"patch_embed.proj": "convolution", "head": "output head"}),
-    beit: (3, {"blocks.0.attn.qkv": "never calls it"}),
-    clip: (6, {"visual.transformer.resblocks.0.attn.in_proj_weight": "float", "text_projection": "float"}),
+    beit: (4, {"head": "output head"}),
+    clip: (8, {"text_projection": "float"}),
 }
 
 
@@ -138,7 +140,7 @@ def test_convert_train_freeze_and_reload(build, tmp_path, device):
     wrapper.forward = lambda: run(model, device)
     assert pk.int8_error_report(wrapper).never_called == []
 
-    weights = [model.get_submodule(name).weight for name in report.converted]
+    weights = [next(model.get_submodule(name).parameters()) for name in report.converted]
     before = [weight.clone() for weight in weights]
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
     F.mse_loss(run(model.train(), device), torch.randn_like(expected)).backward()
@@ -290,6 +292,91 @@ def test_save_pretrained(tmp_path):
     assert torch.equal(run(pk.load_int8(llama().eval(), tmp_path / "model.safetensors")), run(model))
 
 
-def test_a_bypassed_layer_is_found_inside_pefts_wrapper():
-    report = pk.convert_to_int8(peft.get_peft_model(beit(), peft.LoraConfig(target_modules=["qkv"])))
-    assert "never calls it" in report.skipped["base_model.model.blocks.0.attn.qkv.base_layer"]
+def test_a_weight_that_is_read_through_pefts_wrapper_runs_in_int8():
+    model = peft.get_peft_model(beit(), peft.LoraConfig(target_modules=["qkv"]))
+    assert "base_model.model.blocks.0.attn.qkv.base_layer" in pk.convert_to_int8(model).converted
+    assert pk.int8_error_report(model, IMAGES).never_called == []
+
+
+def tiny(kind, **settings):
+    sizes = SIZES if kind != "falcon" else {k: v for k, v in SIZES.items() if k != "intermediate_size"}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("falcon", {}), ("falcon_mamba", {}), ("rwkv", {"rescale_every": 1})]
+)
+def test_models_that_multiply_or_rescale_their_weights_themselves(kind, settings):
+    model = tiny(kind, **settings)
+    for weight in (p for p in model.parameters() if p.dim() == 2):
+        nn.init.normal_(weight, std=0.1)
+    expected, report = run(copy.deepcopy(model)), pk.convert_to_int8(model)
+    assert report.converted == [n for n, m in model.named_modules() if isinstance(m, nn.Linear)][:-1]
+    served = pk.convert_int8_model_to_inference_mode(copy.deepcopy(model))
+    assert pk.int8_error_report(model, TOKENS).never_called == []
+    assert 0 < relative_error(run(model), expected) < 0.03 and torch.equal(run(served), run(model))
+
+
+@pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
+@pytest.mark.parametrize("kind", ["llama", "falcon", "falcon_mamba"])
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_layers_under_accelerates_hooks(kind, offloaded):
+    plain = tiny(kind)
+    model, exact = copy.deepcopy(plain), run(plain)
+    if offloaded:
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    else:
+        accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
+        for layer in (m for m in model.modules() if isinstance(m, nn.Linear)):
+            accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.AlignDevicesHook("cpu"))
+    assert pk.convert_to_int8(model).converted == pk.convert_to_int8(plain).converted
+    assert torch.equal(run(model), run(plain))
+    if offloaded:
+        with pytest.raises(ValueError, match="offloaded by accelerate"):
+            pk.convert_int8_model_to_inference_mode(model)
+        assert torch.equal(run(pk.convert_to_float(model)), exact)
+    else:
+        assert torch.equal(run(pk.convert_int8_model_to_inference_mode(model)), run(plain))
+
+
+def inference_base(build):
+    base = build().eval()
+    pk.convert_to_int8(base)
+    return pk.convert_int8_model_to_inference_mode(base)
+
+
+@pytest.mark.parametrize("saved", ["o_proj", "mlp"])
+def test_pefts_modules_to_save_train_whole_and_reload(saved, tmp_path):
+    base = inference_base(llama)
+    fresh, before = copy.deepcopy(base), run(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[saved]))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    copies = [p for name, p in model.named_parameters() if "modules_to_save" in name and p.grad.any()]
+    assert sum(p.numel() for p in copies) == 2 * (32 * 32 if saved == "o_proj" else 3 * 32 * 48)
+    torch.optim.SGD(copies, lr=1).step()
+    with model.disable_adapter():
+        assert torch.equal(run(model), before)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(run(peft.PeftModel.from_pretrained(fresh, tmp_path)), run(model))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("targets", [["v_proj.weight"]])
+def test_pefts_target_parameters_train(inference, targets):
+    base = mixtral().eval()
+    pk.convert_to_int8(base)
+    if inference:
+        pk.convert_int8_model_to_inference_mode(base)
+    before, config = run(base), peft.LoraConfig(r=2, target_modules=[], target_parameters=targets)
+    with (
+        pytest.warns(pk.PrecisionKitWarning, match="run in float") if inference else contextlib.nullcontext()
+    ):
+        model = peft.get_peft_model(base, config)
+    parameters = dict(model.named_parameters())
+    assert relative_error(run(model), before) < 0.02
+    model(TOKENS, labels=TOKENS).loss.backward()
+    trained = [p for name, p in parameters.items() if "lora_B" in name and p.grad.any()]
+    assert len(trained) == 2 * len(targets) and dict(model.named_parameters()).keys() == parameters.keys()
+    assert isinstance(base.model.layers[0].self_attn.q_proj, pk.Int8Linear)

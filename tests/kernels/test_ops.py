@@ -50,6 +50,17 @@ def test_quantize(backend_device, dtype, rotate, layout):
     assert torch.equal(x, before)
 
 
+@every_dtype
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantize_with_an_input_scale(backend_device, dtype, layout):
+    x = LAYOUTS[layout](values(67, 131, dtype, backend_device))
+    scale = torch.rand(2 * x.shape[1], device=x.device)[::2] * 1e5  # Past the range of fp16.
+    scaled = (x.float() * scale).to(torch.float32 if dtype == torch.float32 else torch.bfloat16)
+    oracle.assert_quantized(*kernels.quantize(x, True, input_scale=scale), scaled, True)
+    with pytest.raises(ValueError, match=r"input scale is torch\.float32 of shape"):
+        kernels.quantize(x, True, input_scale=scale[1:])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_quantize_any_shape(backend_device, seed):
     draw = random.Random(seed)

@@ -77,10 +77,7 @@ class Int8MultiheadAttention(StandardLayer, nn.MultiheadAttention):
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         if query.is_nested:
-            raise TypeError(
-                "int8 attention takes no nested tensor. If a TransformerEncoder made it, "
-                "call convert_to_int8 on that encoder, or set its use_nested_tensor to False."
-            )
+            raise TypeError("int8 attention takes no nested tensor: pad it, and pass a key_padding_mask.")
         batch = 0 if self.batch_first else 1
         if (
             query.dim() not in (2, 3)

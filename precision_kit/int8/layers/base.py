@@ -1,18 +1,26 @@
 """What every int8 layer shares: float weights while it trains, and codes alone for inference."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit._torch_private import is_managed_by_fsdp
+from precision_kit._modules import imported_class
+from precision_kit._torch_private import is_forward_pass, is_managed_by_fsdp
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
-from precision_kit.int8.state_dict import SUFFIXES, Quantized, pop_layer, rotation_marker
-from precision_kit.int8.weight_view import READ_ONLY, WeightView
+from precision_kit.int8.operand import operand_for
+from precision_kit.int8.state_dict import INPUT_SCALE, SUFFIXES, Quantized, pop_layer
+from precision_kit.int8.weight_uses import Use, uses_of
+from precision_kit.int8.weight_view import WeightView, read_only_error
+
+DTENSOR = "torch.distributed.tensor", "DTensor"
 
 
 class InferenceWeight(NamedTuple):
@@ -36,6 +44,23 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) is nn.Parameter
 
 
+def _watch_for_peft() -> None:
+    from precision_kit.int8.peft_training import watch_for_peft  # It imports this module.
+
+    watch_for_peft()
+
+
+def _reader(frame: FrameType) -> FrameType:
+    """The frame that asked for an attribute, past the wrappers that passed the question on."""
+    while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _runs_in(frame: FrameType, package: str) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(package)
+
+
 class Int8Layer(nn.Module):
     """A mixin for a float module class, one or more of whose weights it multiplies in int8.
 
@@ -56,6 +81,11 @@ class Int8Layer(nn.Module):
     int8_original_dtype: torch.dtype
     _float_class: type[nn.Module]
     _option: str | None = None  # The keyword of `convert_to_int8` that switches this kind on and off.
+    _transposed = False  # Whether 2-D weights are stored as (in, out).
+    _int8_uses = Use.NONE  # The products with a weight that run in int8 when other code computes them.
+
+    _layer_name = ""  # Its name in the model that was converted, for messages.
+    _weight_names: tuple[str, ...] = ("weight",)  # The result of `_matrix_names`, which is slower to ask.
     _inference_weights: Mapping[str, InferenceWeight] = {}  # By name. Empty while the layer trains.
 
     @classmethod
@@ -67,6 +97,11 @@ class Int8Layer(nn.Module):
     def _why_unsupported(cls, module: Any) -> str | None:
         """Why a float module of this kind must stay in float, apart from the reasons that all kinds share."""
         return None
+
+    @classmethod
+    def _keeps_forward(cls, float_class: type) -> bool:
+        """Whether the float class's `forward` runs, although this kind has one."""
+        return False
 
     @staticmethod
     def _matrix_names(module: Any) -> tuple[str, ...]:
@@ -93,9 +128,8 @@ class Int8Layer(nn.Module):
         """The (rows, in) of each weight's matrix."""
         shapes = {}
         for name in cls._matrix_names(module):
-            rows, length = cls._to_matrix(
-                module, torch.empty(getattr(module, name).shape, device="meta")
-            ).shape
+            weight = torch.empty(getattr(module, name).shape, device="meta")
+            rows, length = cls._to_matrix(module, weight).shape
             shapes[name] = rows, length
         return shapes
 
@@ -104,23 +138,54 @@ class Int8Layer(nn.Module):
         weight = self._parameters.get(name)
         return getattr(self, name) if weight is None else weight  # It may have been pruned or parametrized.
 
+    def _weight(self, name: str) -> Tensor:
+        """A weight as its attribute gives it outside a forward pass. An inference layer's is read-only."""
+        if not self._inference_weights:
+            return self._float_weight(name)
+        if torch.compiler.is_dynamo_compiling():  # The compiler drops this if only the dtype is read.
+            return self._dequantize(name)
+        shape, device = self._inference_weights[name].shape, self._codes(name)[0].device
+        dtype = self.int8_original_dtype
+        return WeightView(lambda: self._dequantize(name), shape, dtype, device, self._label(name))
+
+    def _label(self, name: str) -> str:
+        return f"{self._layer_name}.{name}".lstrip(".")
+
     def _matrix(self, name: str) -> Tensor:
         """A weight's float values as (rows, in). An inference layer dequantizes them."""
         weight = self._dequantize(name) if self._inference_weights else self._float_weight(name)
         return self._to_matrix(self, weight)
 
-    def _linear(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None = None) -> Tensor:
-        """`x` times the matrix `name`, or some of its rows, plus a bias for those rows."""
-        if not self._inference_weights:
-            weight = self._to_matrix(self, self._float_weight(name))
-            return int8_linear(
-                x, weight if rows is None else weight[rows], bias, self.int8_config, is_managed_by_fsdp(self)
+    def _linear(
+        self,
+        x: Tensor,
+        name: str,
+        bias: Tensor | None,
+        rows: slice | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`x` times the matrix `name`, or some of its rows, plus a bias for those rows.
+
+        With a `dtype`, the result has it outside autocast, whatever the weight's dtype is.
+        """
+        config = self.int8_config
+        if self._inference_weights:
+            codes, scale = self._codes(name)
+            if rows is not None:
+                codes, scale = codes[rows], scale[rows]
+            length, input_scale = (
+                self._inference_weights[name].in_features,
+                self._buffers.get(name + INPUT_SCALE),
             )
-        codes, scale = self._codes(name)
-        if rows is not None:
-            codes, scale = codes[rows], scale[rows]
-        return int8_linear_prequantized(
-            x, codes, scale, bias, self._inference_weights[name].in_features, self.int8_config
+            return int8_linear_prequantized(x, codes, scale, bias, length, config, input_scale)
+        weight: Any = self._to_matrix(self, self._float_weight(name))
+        weight, sharded = weight if rows is None else weight[rows], is_managed_by_fsdp(self)
+        if type(weight) is nn.Parameter or not isinstance(weight, imported_class(*DTENSOR)):
+            return int8_linear(x, weight, bias, config, sharded, dtype)
+        from precision_kit.int8.tensor_parallel import sharded_linear  # DTensor takes long to import.
+
+        return sharded_linear(
+            functools.partial(int8_linear, config=config, sharded=sharded, dtype=dtype), x, weight, bias
         )
 
     def _codes(self, name: str) -> tuple[Any, Any]:
@@ -140,45 +205,57 @@ class Int8Layer(nn.Module):
                     f"{subject} has a sharded or parametrized {name}, which cannot be stored as int8. "
                     "Load its full state dict into a plain copy of the model, and convert that."
                 )
+            if weight.is_meta and getattr(vars(self).get("_hf_hook"), "offload", False):
+                raise ValueError(
+                    f"{subject} is offloaded by accelerate, which would go on loading its float {name}. "
+                    "Convert the model for inference first, and dispatch it afterwards."
+                )
             if weight.dtype not in kernels.FLOAT_DTYPES:
                 raise TypeError(f"{subject} is {weight.dtype}: cast it to float32, float16 or bfloat16.")
 
-    def _quantized(self) -> dict[str, Quantized]:
-        """The codes that the forward pass uses. The layer does not change."""
+    def _quantized(self, input_scales: Mapping[str, Tensor] | None = None) -> dict[str, Quantized]:
+        """The codes that the forward pass uses, or would with these input scales. Nothing changes."""
         if self._inference_weights:
+            rotate = self.int8_config.rotate
             return {
-                name: Quantized(*self._codes(name), self.int8_config.rotate)
+                name: Quantized(*self._codes(name), rotate, self._buffers.get(name + INPUT_SCALE))
                 for name in self._inference_weights
             }
-        return {name: self._quantize(self._matrix(name)) for name in self._matrix_names(self)}
+        scales = input_scales or {}
+        return {name: self._quantize(self._matrix(name), scales.get(name)) for name in self._weight_names}
 
-    def _quantize(self, matrix: Tensor) -> Quantized:
+    def _quantize(self, matrix: Tensor, input_scale: Tensor | None = None) -> Quantized:
         rotate, per_tensor = self.int8_config.rotate, self.int8_config.weight_scale == "tensor"
         with torch.inference_mode(False):  # Adapters may train through these codes later.
-            codes, scale = kernels.quantize(matrix.detach(), rotate, per_tensor)
-        return Quantized(codes, scale, rotate)
+            matrix = matrix.detach() if input_scale is None else matrix.detach() / input_scale
+            codes, scale = kernels.quantize(matrix, rotate, per_tensor)
+        return Quantized(codes, scale, rotate, input_scale)
 
     def _set_quantized(self, matrices: Mapping[str, Quantized]) -> None:
         """Become an inference layer that holds these very tensors, one entry for each matrix."""
         if not self._inference_weights:
             shapes = self._shapes(self)
             weights: dict[str, Any] = {name: self._parameters.pop(name) for name in shapes}
+            _watch_for_peft()
             self.int8_original_dtype = next(iter(weights.values())).dtype
             self._inference_weights = {
                 name: InferenceWeight(tuple(w.shape), shapes[name][1], w.requires_grad)
                 for name, w in weights.items()
             }
         for name, matrix in matrices.items():
+            self._buffers.pop(name + INPUT_SCALE, None)
             self._buffers.update(matrix.entries(name))
             self.__dict__["int8_config"] = dataclasses.replace(self.int8_config, rotate=matrix.rotate)
 
     def _dequantize(self, name: str) -> Tensor:
         """A new float matrix, laid out as the float class stores it."""
         shape, length, _ = self._inference_weights[name]
-        values = kernels.dequantize(
-            *self._codes(name), length, self.int8_config.rotate, self.int8_original_dtype
-        )
-        return self._from_matrix(values, shape)
+        rotate, dtype = self.int8_config.rotate, self.int8_original_dtype
+        if (input_scale := self._buffers.get(name + INPUT_SCALE)) is None:
+            values = kernels.dequantize(*self._codes(name), length, rotate, dtype)
+        else:
+            values = kernels.dequantize(*self._codes(name), length, rotate, torch.float32) * input_scale
+        return self._from_matrix(values.to(dtype), shape)
 
     def _restore_float_weights(self) -> None:
         """Undo `prepare_for_eval`, as far as the codes allow."""
@@ -187,19 +264,31 @@ class Int8Layer(nn.Module):
             with torch.inference_mode(False):
                 self._parameters[name] = nn.Parameter(self._dequantize(name), weight.requires_grad)
             for suffix in SUFFIXES:
-                del self._buffers[name + suffix]
+                self._buffers.pop(name + suffix, None)
         for name in others if self._inference_weights else ():  # Optimizers know parameters by their order.
             self._parameters[name] = self._parameters.pop(name)
         for name in ("_inference_weights", "int8_original_dtype"):
             self.__dict__.pop(name, None)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._inference_weights:
+        if name not in self._weight_names or not (
+            self._inference_weights or self._parameters.get(name) is not None
+        ):
             return super().__getattr__(name)
-        if torch.compiler.is_dynamo_compiling():  # The compiler drops this if only the dtype is read.
-            return self._dequantize(name)
-        shape, device = self._inference_weights[name].shape, self._codes(name)[0].device
-        return WeightView(lambda: self._dequantize(name), shape, self.int8_original_dtype, device)
+        if torch.compiler.is_dynamo_compiling() or is_forward_pass(reader := _reader(sys._getframe())):
+            return operand_for(self, name, self._weight(name))
+        if self._inference_weights and _runs_in(reader, "torch.distributed.tensor.parallel."):
+            raise read_only_error(self._label(name))  # On every rank, before one waits for another's shards.
+        return self._weight(name)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        found: Iterator[Any] = super().named_parameters(*args, **kwargs)
+        if not self._inference_weights or torch.compiler.is_compiling() or kwargs != {"recurse": False}:
+            return found
+        if not _runs_in(sys._getframe(1), "peft."):
+            return found
+        # peft is looking for its `target_parameters`: see peft_training.py.
+        return iter([*((name, self._weight(name)) for name in self._inference_weights), *found])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -207,10 +296,12 @@ class Int8Layer(nn.Module):
             from precision_kit.int8.old_names import upgrade_state  # It imports this module.
 
             upgrade_state(self)
+        if self._inference_weights:
+            _watch_for_peft()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._inference_weights:
-            raise RuntimeError(READ_ONLY)
+            raise read_only_error(self._label(name))
         if name == "int8_config":
             value = checked_config(value)
             if self._inference_weights and value.rotate != self.int8_config.rotate:
@@ -223,7 +314,9 @@ class Int8Layer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if not self._inference_weights:
             return super()._apply(fn, recurse)
-        own = {id(tensor) for name in self._inference_weights for tensor in self._codes(name)}
+        own = {
+            id(self._buffers.get(name + suffix)) for name in self._inference_weights for suffix in SUFFIXES
+        }
         device = self._codes(next(iter(self._inference_weights)))[0].device
         target = fn(torch.empty(0, dtype=self.int8_original_dtype, device=device))
 
@@ -233,8 +326,8 @@ class Int8Layer(nn.Module):
 
         super()._apply(keeping_dtype, recurse)
         self.int8_original_dtype = target.dtype
-        for name in self._inference_weights:  # `to_empty` leaves garbage in it.
-            self._buffers[name + "_rotation"] = rotation_marker(self.int8_config.rotate, target.device)
+        for name, matrix in self._quantized().items():  # `to_empty` leaves garbage in it.
+            self._buffers[name + "_rotation"] = matrix.marker()
         return self
 
     def _load_from_state_dict(
@@ -254,8 +347,14 @@ class Int8Layer(nn.Module):
         for name, matrix in matrices.items():
             state_dict.update(matrix.entries(prefix + name))
             self.__dict__["int8_config"] = dataclasses.replace(self.int8_config, rotate=matrix.rotate)
+            if self._inference_weights:  # Only calibrated layers have input scales.
+                self._buffers.pop(name + INPUT_SCALE, None)
+                if matrix.input_scale is not None:
+                    self._buffers[name + INPUT_SCALE] = matrix.input_scale.to(
+                        self._codes(name)[0].device, copy=True
+                    )
         if matrices and not self._inference_weights:
-            self._set_quantized({name: m.copy_to(getattr(self, name).device) for name, m in matrices.items()})
+            self._set_quantized({name: m.copy_to(self._weight(name).device) for name, m in matrices.items()})
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
         if self._inference_weights and local_metadata.get("assign_to_params_buffers"):
             for bias in self.parameters(recurse=False):
@@ -271,7 +370,8 @@ class Int8Layer(nn.Module):
                     )
                 if not (codes := self._codes(name)[0]).is_meta:
                     weight = weight.to(codes.device)
-                matrices[name] = self._quantize(self._to_matrix(self, weight))
+                input_scale = None if codes.is_meta else self._buffers.get(name + INPUT_SCALE)
+                matrices[name] = self._quantize(self._to_matrix(self, weight), input_scale)
         return matrices
 
     def extra_repr(self) -> str:
@@ -299,7 +399,13 @@ class StandardLayer(Int8Layer):
 
     @classmethod
     def _why_unsupported(cls, module: Any) -> str | None:
-        return f"{type(module).__name__} has its own forward" if cls._has_own_forward(type(module)) else None
+        if cls._has_own_forward(type(module)) and not cls._int8_uses & uses_of(module, "weight"):
+            return f"{type(module).__name__} has its own forward"
+        return None
+
+    @classmethod
+    def _keeps_forward(cls, float_class: type) -> bool:
+        return cls._has_own_forward(float_class)
 
     @property
     def config(self) -> Int8Config:

@@ -7,11 +7,15 @@ from torch import Tensor, nn
 from precision_kit._modules import imported_class
 from precision_kit.int8.layers.base import StandardLayer
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.weight_uses import Use
 
 
 @register
 class Int8Conv1D(StandardLayer):
     """Mixed into `Conv1D` by `convert_to_int8`."""
+
+    _transposed = True
+    _int8_uses = Use.TRANSPOSED_MATMUL
 
     @staticmethod
     def _standard_classes() -> tuple[type, ...]:

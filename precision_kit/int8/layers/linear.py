@@ -10,6 +10,7 @@ from precision_kit.int8.config import Int8Config
 from precision_kit.int8.fast_paths import disable_fused_path
 from precision_kit.int8.layers.base import StandardLayer, checked_config
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.weight_uses import Use
 
 
 @register
@@ -21,6 +22,7 @@ class Int8Linear(StandardLayer, nn.Linear):
     """
 
     _float_class = nn.Linear
+    _int8_uses = Use.LINEAR | Use.MATMUL
 
     def __init__(
         self,

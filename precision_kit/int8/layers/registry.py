@@ -6,6 +6,7 @@ reference to it stay as they were.
 """
 
 import functools
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -16,7 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from precision_kit import kernels
 from precision_kit._modules import imported_class
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.layers.base import Int8Layer, is_plain
+from precision_kit.int8.layers.base import DTENSOR, Int8Layer, is_plain
 from precision_kit.int8.state_dict import SUFFIXES
 
 Kind = type[Int8Layer]
@@ -55,11 +56,23 @@ def _added_attributes(kind: Kind) -> list[str]:
     return ["int8_config", *(name for name in names if not hasattr(theirs, name))]
 
 
+def _bound_forwards(module: nn.Module) -> list[str]:
+    """The attributes in which a wrapper of `forward`, such as accelerate's hook, keeps the class's method."""
+    method = MethodType(type(module).forward, module)
+    return [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == method]
+
+
+def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    names = _bound_forwards(module)
+    module.__class__ = cls
+    vars(module).update(dict.fromkeys(names, MethodType(cls.forward, module)))
+
+
 def why_not_convertible(module: nn.Module, kind: Kind) -> str | None:
     """Why this float module cannot become a `kind`, or None if it can."""
     if reason := kind._why_unsupported(module):
         return reason
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not _bound_forwards(module):
         return "its forward has been replaced"
     if reason := why_weights_are_computed(module, kind):
         return reason
@@ -70,9 +83,7 @@ def why_not_convertible(module: nn.Module, kind: Kind) -> str | None:
     for weight in (getattr(module, name) for name in kind._matrix_names(module)):
         if is_lazy(weight):
             return "lazy layer that has not run yet"
-        if not (
-            is_plain(weight) or isinstance(weight, imported_class("torch.distributed.tensor", "DTensor"))
-        ):
+        if not (is_plain(weight) or isinstance(weight, imported_class(*DTENSOR))):
             return f"its weight is a {type(weight).__name__}"
         if weight.dtype not in kernels.FLOAT_DTYPES:
             return f"its weight is {weight.dtype}"
@@ -81,8 +92,9 @@ def why_not_convertible(module: nn.Module, kind: Kind) -> str | None:
 
 def why_not_restorable(layer: Int8Layer) -> str | None:
     """Why this int8 layer cannot take its float class, or None if it can."""
-    owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if "forward" in vars(layer) or not (owner in _kinds or issubclass(layer._float_class, owner)):
+    forward = type(layer).forward
+    known = any(forward is cls.forward for cls in (*_kinds, layer._float_class))
+    if not known or ("forward" in vars(layer) and not _bound_forwards(layer)):
         return "it has its own forward"
     if is_parametrized(layer):
         return "it was parametrized after the conversion"
@@ -93,7 +105,7 @@ def why_not_restorable(layer: Int8Layer) -> str | None:
 
 
 @functools.cache
-def _int8_class(kind: type, float_class: type) -> type:
+def _int8_class(kind: Kind, float_class: Any) -> Any:
     if vars(kind).get("_float_class") is float_class:
         return kind
 
@@ -102,23 +114,26 @@ def _int8_class(kind: type, float_class: type) -> type:
 
     name = kind.__name__ if float_class is NonDynamicallyQuantizableLinear else "Int8" + float_class.__name__
     members = {"_float_class": float_class, "__reduce_ex__": __reduce_ex__, "__module__": __name__}
+    if kind._keeps_forward(float_class):
+        members["forward"] = float_class.forward
     return type(name, (kind, float_class), members)
 
 
-def new_layer(kind: type, float_class: type) -> Any:
+def new_layer(kind: Kind, float_class: type) -> Any:
     """An int8 layer with no state yet. Pickles refer to this function by its name."""
     return object.__new__(_int8_class(kind, float_class))
 
 
-def to_int8(module: Any, kind: type, config: Int8Config) -> None:
-    """Make `module` an int8 training layer, in place. An int8 layer only takes the new config."""
+def to_int8(module: nn.Module, kind: Kind, config: Int8Config, name: str) -> None:
+    """Make the module `name` an int8 training layer, in place. An int8 layer only takes the new config."""
+    vars(module).update(int8_config=config, _layer_name=name, _weight_names=kind._matrix_names(module))
     if not isinstance(module, Int8Layer):
-        module.__class__ = _int8_class(kind, module.__class__)
-    vars(module)["int8_config"] = config
+        _change_class(module, _int8_class(kind, module.__class__))
 
 
-def to_float(layer: Any) -> None:
+def to_float(layer: Int8Layer) -> None:
     """Give an int8 layer its float class and float weights back, in place."""
     layer._restore_float_weights()
-    del layer.int8_config
-    layer.__class__ = layer._float_class
+    for name in ("int8_config", "_layer_name", "_weight_names"):
+        vars(layer).pop(name, None)
+    _change_class(layer, layer._float_class)

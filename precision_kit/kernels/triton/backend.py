@@ -45,31 +45,32 @@ class TritonBackend:
         self._retries = tuning.Retries()
         self._gemms = GemmChooser(auto)
 
-    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
+        scaled, input_scale = input_scale is not None, None if input_scale is None else _dense(input_scale)
         x, launcher = _with_a_unit_stride(x), self._launcher_for(x.device)
         (rows, length), transposed = x.shape, x.stride(1) != 1
         tile = (
             None
             if per_tensor or transposed
-            else tiles.row_tile(launcher.target.arch, x.dtype, cdiv(length, BLOCK))
+            else tiles.row_tile(launcher.target.arch, x.dtype, cdiv(length, BLOCK), scaled)
         )
         if tile is not None and INTERPRETED:
             tile = _INTERPRETER_ROW_TILE
 
-        def run(launcher: Launcher, x: Tensor) -> Codes:
+        def run(launcher: Launcher, x: Tensor, input_scale: Tensor | None = None) -> Codes:
             if tile is None:
-                return two_pass.quantize(launcher, x, rotate, per_tensor)
-            return one_pass.quantize(launcher, x, rotate, tile)
+                return two_pass.quantize(launcher, x, rotate, per_tensor, input_scale)
+            return one_pass.quantize(launcher, x, rotate, tile, input_scale)
 
         def check(launcher: Launcher) -> None:
             shape = 320 + rows % 16, length if tile else 576 + length % 16
-            options = {"rotate": rotate, "per_tensor": per_tensor, "transposed": transposed}
+            options = {"rotate": rotate, "per_tensor": per_tensor, "transposed": transposed, "scaled": scaled}
             checks.check_quantize(functools.partial(run, launcher), shape, x.dtype, x.device, **options)
 
-        variant = x.dtype, rotate, per_tensor, transposed, tile, rows % 16 == 0, length % 16 == 0
+        variant = x.dtype, rotate, per_tensor, transposed, scaled, tile, rows % 16 == 0, length % 16 == 0
         if self._passed_self_check("quantize", variant, launcher, check):
-            return run(launcher, x)
-        return reference.quantize(x, rotate, per_tensor)
+            return run(launcher, x, input_scale)
+        return reference.quantize(x, rotate, per_tensor, input_scale)
 
     def quantize_both(self, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
         x, launcher = _with_a_unit_stride(x), self._launcher_for(x.device)

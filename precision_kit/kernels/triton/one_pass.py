@@ -16,13 +16,14 @@ from precision_kit.kernels.triton.common import (
     rotation_for,
     scale_and_inverse,
     to_codes,
+    widen,
 )
 from precision_kit.kernels.triton.launcher import Launcher
 
 
 @triton.jit(do_not_specialize=["rows", "row_blocks", "tile_rows", "reciprocal", "span", "rotate"])
 def quantize_rows_kernel(
-    x, codes, scale, rows, length, stride, row_blocks, tile_rows, reciprocal, span, rotate,
+    x, input_scale, codes, scale, rows, length, stride, row_blocks, tile_rows, reciprocal, span, rotate,
     BLOCKS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A program takes `span` rows. Each step lays `tile_rows` of them end to end, in a (BLOCKS, 64) tile."""
@@ -35,12 +36,19 @@ def quantize_rows_kernel(
     row = (block * reciprocal) >> 20  # block // row_blocks
     column = (block - row * row_blocks)[:, None] * 64 + lane[None, :]
     member = row[:, None] == slot[None, :]
-    matrix = rotation_for(rotate, x.dtype.element_ty)
+    matrix = rotation_for(rotate, x.dtype.element_ty if input_scale is None else tl.bfloat16)
+    if input_scale is not None:  # Read once. In the loop, each stage of the pipeline would buffer a copy.
+        factors = tl.load(input_scale + column, mask=column < length, other=0.0)
     for done in range(0, count, tile_rows):
         height = tl.minimum(count - done, tile_rows)
         live = (block < height * row_blocks)[:, None]
         source = x + (done + row).to(tl.int64)[:, None] * stride + column
-        values = multiply(tl.load(source, mask=live & (column < length), other=0.0), matrix)
+        tile = tl.load(source, mask=live & (column < length), other=0.0)
+        if input_scale is not None:
+            tile = widen(tile) * factors
+            if x.dtype.element_ty != tl.float32:
+                tile = narrow(tile, tl.bfloat16)
+        values = multiply(tile, matrix)
         absmax = tl.max(tl.where(member, absmax_bits(values)[:, None], 0), axis=0)
         row_scale, inverse = scale_and_inverse(absmax)
         tl.store(scale + done + slot, row_scale, mask=slot < height)
@@ -49,7 +57,9 @@ def quantize_rows_kernel(
         tl.store(target, to_codes(values, block_inverse), mask=live)
 
 
-def quantize(launcher: Launcher, x: Tensor, rotate: bool, tile: RowTile) -> Codes:
+def quantize(
+    launcher: Launcher, x: Tensor, rotate: bool, tile: RowTile, input_scale: Tensor | None = None
+) -> Codes:
     """Quantize `x`, whose rows are contiguous and no longer than `tile`."""
     rows, length = x.shape
     row_blocks = cdiv(length, BLOCK)
@@ -59,11 +69,11 @@ def quantize(launcher: Launcher, x: Tensor, rotate: bool, tile: RowTile) -> Code
     # Multiplying by this and shifting divides exactly while blocks * row_blocks <= 2^20.
     reciprocal = cdiv(1 << 20, row_blocks)
     span = tile_rows * cdiv(rows, tile_rows * 8 * launcher.target.num_sms)  # About 8 programs to each.
-    # With fewer than 3 stages, the next load would start only once this step had ended.
     launcher.launch(
         quantize_rows_kernel, cdiv(rows, span),
-        x, codes, scale, rows, length, x.stride(0), row_blocks, tile_rows, reciprocal, span, int(rotate),
-        tile.blocks, tile.rows, num_warps=tile.warps, num_stages=3, enable_fp_fusion=False,
+        x, input_scale, codes, scale, rows, length, x.stride(0), row_blocks, tile_rows, reciprocal, span,
+        int(rotate), tile.blocks, tile.rows, num_warps=tile.warps, num_stages=tile.stages,
+        enable_fp_fusion=False,
     )  # fmt: skip
     return codes, scale
 

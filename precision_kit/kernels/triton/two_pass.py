@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, cdiv, padded
+from precision_kit.kernels.arithmetic import BLOCK, cdiv, padded, scaled_dtype
 from precision_kit.kernels.protocol import Codes, CodesBothWays
 from precision_kit.kernels.triton.common import (
     absmax_bits,
@@ -43,10 +43,13 @@ def _program_range(program, rows, length, span):
 
 @device_function
 def _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE: tl.constexpr):
-    """A 64 x 64 tile of values. With `x_scale`, each column of `x` holds codes, which `undo` rotates back."""
+    """A 64 x 64 tile of values, each column times its `x_scale`. `undo` rotates columns of codes back."""
     source, live = x + row[:, None] * row_stride + column[None, :] * column_stride, column < length
     if x_scale is None:
         tile = tl.load(source, mask=(row < rows)[:, None] & live[None, :], other=0.0)
+    elif x.dtype.element_ty != tl.int8:
+        values = widen(tl.load(source, mask=(row < rows)[:, None] & live[None, :], other=0.0))
+        tile = narrow(values * tl.load(x_scale + column, mask=live, other=0.0)[None, :], DTYPE)
     else:  # The padding is read too, because the rotation has spread values into it.
         values = tl.dot(undo, tl.load(source, mask=live[None, :], other=0).to(tl.float16))
         values *= tl.load(x_scale + column, mask=live, other=0.0)[None, :]
@@ -154,9 +157,12 @@ def _run(
     return by_row, by_column, total
 
 
-def quantize(launcher: Launcher, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+def quantize(
+    launcher: Launcher, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None
+) -> Codes:
     """`Ops.quantize`, for an `x` of any strides."""
-    return _run(launcher, x, None, x.dtype, rotate, per_tensor=per_tensor)[0]
+    dtype = x.dtype if input_scale is None else scaled_dtype(x.dtype)
+    return _run(launcher, x, input_scale, dtype, rotate, per_tensor=per_tensor)[0]
 
 
 def quantize_both(launcher: Launcher, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:

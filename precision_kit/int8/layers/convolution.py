@@ -1,0 +1,83 @@
+"""The int8 form of convolutions that are one matrix product: 1x1 convolutions and patch embeddings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_kit.int8.layers.base import StandardLayer
+from precision_kit.int8.layers.registry import register
+
+_PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (*_PLAIN, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@register
+class Int8Convolution(StandardLayer):
+    """Mixed into a convolution whose windows do not overlap. Each window of the input is one token."""
+
+    _option = "convolutions"
+
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    in_channels: int
+
+    @staticmethod
+    def _standard_classes() -> tuple[type, ...]:
+        return CONVOLUTIONS
+
+    @classmethod
+    def _why_unsupported(cls, module: Any) -> str | None:
+        if module.transposed:
+            return "transposed convolution"
+        if module.groups != 1:
+            return "grouped convolution"
+        windows = list(zip(module.kernel_size, module.stride, module.dilation, strict=True))
+        if any(size > stride for size, stride, _ in windows):
+            return "convolution whose windows overlap"
+        if any(size > 1 and dilation > 1 for size, _, dilation in windows):
+            return "dilated convolution"
+        if (
+            module.padding != "valid" and module.padding != "same" and any(module.padding)
+        ):  # "same" is 1x1 here.
+            return "padded convolution"
+        if not any(type(module)._conv_forward is plain._conv_forward for plain in _PLAIN):
+            return f"{type(module).__name__} has its own forward"
+        return super()._why_unsupported(module)
+
+    @staticmethod
+    def _to_matrix(module: Any, weight: Tensor) -> Tensor:
+        return weight.flatten(1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        dims = len(self.kernel_size)
+        self._check_input(input, dims)
+        x = input if input.dim() == dims + 2 else input[None]
+        windows = x
+        for dim, (size, stride) in enumerate(zip(self.kernel_size, self.stride, strict=True), 2):
+            # Slices, because the backward pass of `unfold` is slow.
+            count = (x.shape[dim] - size) // stride + 1
+            before = (slice(None),) * (2 * dim - 2)
+            if size == 1:
+                windows = windows[(*before, slice(None, None, stride), None)]
+            elif size == stride:
+                windows = windows[(*before, slice(count * size))].unflatten(len(before), (count, size))
+            else:
+                windows = windows.unfold(len(before), size, stride).movedim(-1, len(before) + 1)
+        # From (batch, channels, count, size, count, size, ...) to (batch, *counts, channels * sizes).
+        tokens = windows.permute(0, *range(2, 2 * dims + 2, 2), *range(1, 2 * dims + 2, 2)).flatten(dims + 1)
+        out = self._linear(tokens, "weight", self.bias).movedim(-1, 1)
+        channels_last = dims > 1 and x.stride(1) == 1 and not x.is_contiguous()
+        out = out if channels_last else out.contiguous(memory_format=torch.contiguous_format)
+        return out if x is input else out[0]
+
+    def _check_input(self, x: Tensor, dims: int) -> None:
+        if (
+            x.dim() not in (dims + 1, dims + 2)
+            or x.shape[-dims - 1] != self.in_channels
+            or any(length < size for length, size in zip(x.shape[-dims:], self.kernel_size, strict=True))
+        ):
+            raise ValueError(
+                f"The input has shape {tuple(x.shape)}: this convolution takes an optional batch size, "
+                f"{self.in_channels} channels, and then sizes of at least {self.kernel_size}."
+            )

@@ -1,0 +1,212 @@
+"""Weights that a parent, or a layer's own forward, multiplies without calling the int8 layer."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import precision_kit as pk
+from tests.helpers import relative_error
+
+pytestmark = pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
+
+
+class Parent(nn.Module):
+    """Its source does not say what `use` does, so only the run can tell."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.fc, self.use = nn.Linear(70, 24), use
+
+    def forward(self, x):
+        return self.use(x, self.fc)
+
+
+class Raw(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config = "its own"
+        self.in_proj_weight = nn.Parameter(torch.randn(24, 70) / 8)
+        self.mix, self.positions = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(5, 8))
+
+    def forward(self, x):
+        q, k, v = self.in_proj_weight.chunk(3, dim=0)
+        return (F.linear(x, q) * F.linear(x, k) + F.linear(x, weight=v)) @ self.mix + self.positions
+
+
+class OwnForward(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+PRODUCTS = {
+    "linear": lambda x, fc: F.linear(x, fc.weight, fc.bias),
+    "keywords": lambda x, fc: F.linear(input=x, bias=fc.bias[None], weight=fc.weight),
+    "right": lambda x, fc: x @ fc.weight.T,
+    "left": lambda x, fc: (fc.weight @ x.transpose(1, 2)).view(-1),
+    "vector": lambda x, fc: torch.matmul(fc.weight, x[0, 0]),
+    "addmm": lambda x, fc: torch.addmm(fc.bias, x[0], fc.weight.t()),
+    "cast": lambda x, fc: x.bfloat16().matmul(fc.weight.to(torch.bfloat16).transpose(0, 1)),
+    "slice": lambda x, fc: F.linear(x, fc.weight[4:][:-3], fc.bias[4:-3]),
+    "split": lambda x, fc: torch.cat([x @ part for part in fc.weight.T.split([5, 19], -1)], -1),
+    "checkpoint": lambda x, fc: checkpoint(lambda x: F.linear(x, fc.weight), x, use_reentrant=False),
+    "reentrant": lambda x, fc: checkpoint(lambda x: F.linear(x, fc.weight), x, use_reentrant=True),
+}
+
+
+def assert_runs_in_int8(model, device, **recipe):
+    exact, x = copy.deepcopy(model.to(device)), torch.randn(2, 5, 70, device=device, requires_grad=True)
+    report = pk.convert_to_int8(model, config=pk.Int8Config(**recipe))
+    results = []
+    for module in (model, exact):
+        x.grad, out = None, module(x)
+        out.square().sum().backward()
+        results.append([out, x.grad, next(module.parameters()).grad])
+    assert type(results[0][0]) is torch.Tensor and results[0][0].dtype == results[1][0].dtype
+    assert all(1e-3 < relative_error(*pair) < 0.03 for pair in zip(*results, strict=True))
+    assert pk.int8_error_report(model, x).never_called == []
+    assert type(next(model.parameters())) is nn.Parameter
+    assert torch.equal(pk.convert_int8_model_to_inference_mode(model)(x), results[0][0])
+    return report
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("weight_scale", ["row", "tensor"])
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_a_parents_product_runs_in_int8(product, weight_scale, device):
+    assert_runs_in_int8(Parent(PRODUCTS[product]), device, weight_scale=weight_scale)
+
+
+@pytest.mark.parametrize("cls", [OwnForward, Doubled])
+def test_a_subclass_keeps_its_own_forward(cls, device):
+    layer, x = cls(70, 24), torch.randn(3, 70, device=device)
+    assert_runs_in_int8(layer, device)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+    assert type(pk.convert_to_float(layer)) is cls
+
+
+def test_only_the_raw_parameters_that_go_to_linear_convert(device, tmp_path):
+    model, x = Raw(), torch.randn(2, 5, 70, device=device)
+    report = assert_runs_in_int8(model, device)
+    assert report.converted == [""] and list(report.skipped) == ["mix"] and model.config == "its own"
+    assert [name for name, _ in model.named_parameters()] == ["mix", "positions"]
+    pk.save_int8(model, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = Raw()
+    assert torch.equal(pk.load_int8(empty, tmp_path / "model.safetensors", device=device)(x), model(x))
+
+
+def test_classes_without_source_convert_too():
+    namespace = {"nn": nn, "__name__": "typed_at_a_prompt"}
+    exec("class Own(nn.Linear):\n def forward(self, x): return x @ self.weight.T", namespace)
+    assert_runs_in_int8(namespace["Own"](70, 24), "cpu")
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    ("use", "operation"),
+    [
+        (lambda x, fc: torch.einsum("ti,oi->to", x, fc.weight), "einsum"),
+        (lambda x, fc: F.linear(x, fc.weight * 2), "mul"),
+        (lambda x, fc: x[:, :24] @ fc.weight, "matmul"),
+        (lambda x, fc: F.linear(x[:, :8], fc.weight[:, :8]), "__getitem__"),
+    ],
+)
+def test_a_product_that_stays_in_float_is_right_and_is_told(use, operation, inference):
+    model, x = nn.Sequential(Parent(use)), torch.randn(5, 70)
+    expected = model(x)
+    pk.convert_to_int8(model)
+    if inference:
+        pk.convert_int8_model_to_inference_mode(model)
+    with pytest.warns(pk.PrecisionKitWarning, match=rf"\*\.fc\.weight.*{operation}.*exclude='\*\.fc'"):
+        assert relative_error(model(x), expected) <= (0.01 if inference else 0)
+
+
+def test_an_autograd_function_trains_the_weight_that_it_is_given():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.x, ctx.address = x, weight.data_ptr()
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, ctx.x[:24]
+
+    model, x = Parent(lambda x, fc: Fused.apply(x, fc.weight)), torch.randn(30, 70)
+    pk.convert_to_int8(model)
+    with pytest.warns(pk.PrecisionKitWarning, match="data_ptr"):
+        model(x).sum().backward()
+    assert torch.equal(model.fc.weight.grad, x[:24])
+
+
+def test_looking_at_a_weight_is_silent_and_hooks_get_the_parameter():
+    def use(x, fc):
+        return fc(x.to(fc.weight) + fc.weight.new_zeros(fc.weight.shape[1])) / fc.weight.norm()
+
+    model, seen = Parent(use), []
+    pk.convert_to_int8(model)
+    model.fc.register_forward_hook(lambda layer, *_: seen.append(layer.weight))
+    model(torch.randn(3, 70))
+    assert seen[0] is model.fc.weight is next(model.parameters())
+
+
+def test_a_forward_of_any_name_counts_with_hooks_or_without():
+    class Renamed(Parent):
+        def run(self, x):
+            return F.linear(x, self.fc.weight)
+
+        forward = run
+
+    model, x = Renamed(None), torch.randn(3, 70)
+    pk.convert_to_int8(model)
+    assert torch.equal(model(x), out := model.fc._linear(x, "weight", None))
+    model.register_forward_hook(lambda *_: None)
+    assert torch.equal(model(x), out)
+
+
+def test_a_write_to_an_inference_weight_names_the_layer():
+    model = nn.Sequential(Parent(lambda x, fc: fc.weight.add_(1)))
+    pk.convert_to_int8(model)
+    with pytest.raises(RuntimeError, match=r"0\.fc\.weight is read-only"):
+        pk.convert_int8_model_to_inference_mode(model)(None)
+
+
+class Every(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own, self.raw, self.fc = OwnForward(70, 70), Raw(), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return F.linear(self.raw(self.own(x)).to(self.fc.weight.dtype), self.fc.weight, self.fc.bias)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_compiled_and_exported_parents_run_in_int8(inference):
+    model, x = Every(), torch.randn(2, 5, 70)
+    pk.convert_to_int8(model)
+    if inference:
+        pk.convert_int8_model_to_inference_mode(model)
+    expected, out = model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(out, expected)
+    grads = (torch.autograd.grad(y.sum(), list(model.parameters())) for y in (out, expected))
+    torch.testing.assert_close(*grads)
+    for strict in (False, True):
+        assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), expected)
+
+
+def test_a_compiled_float_product_is_told():
+    model, x = Parent(lambda x, fc: F.linear(x, fc.weight * 2)), torch.randn(5, 70)
+    expected = model(x)
+    pk.convert_to_int8(model)
+    with pytest.warns(pk.PrecisionKitWarning, match="mul"):
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
