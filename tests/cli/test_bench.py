@@ -143,7 +143,7 @@ def test_missing_packages_are_listed_and_the_run_goes_on(run, monkeypatch, tmp_p
     assert status == 0
     assert [list(statuses(case).values()) for case in stored["cases"]] == [
         ["ok", "ok", "ok", "missing"],
-        ["ok", "ok", "missing", "missing"],
+        ["ok", "ok", "missing", "missing", "ok", "ok"],
     ]
     assert "No plot" in capsys.readouterr().out
     assert not (tmp_path / "outputs/bench.png").exists()
@@ -154,7 +154,7 @@ def _without_last_scale(real):
 
 
 def _without_bias(real):
-    return lambda product, a, b, bias, dtype: real(product, a, b, None, dtype)
+    return lambda product, a, b, bias: real(product, a, b, None)
 
 
 @pytest.mark.parametrize(
@@ -272,8 +272,11 @@ def targets_of(gpu, quick):
 
 
 @pytest.mark.parametrize("quick", [False, True])
-def test_each_size_set_reaches_its_targets(quick):
-    assert targets_of(False, quick) == {("inference", 0.5, "CPU"), ("optimizer", 1.2, "CPU")}
+def test_each_size_set_reaches_its_targets(monkeypatch, quick):
+    for has_vnni, ratios in (False, {0.5}), (True, {1, 3} if quick else {1, 1.5, 3}):
+        monkeypatch.setattr("precision_kit.kernels.onednn.is_fast", lambda fast=has_vnni: fast)
+        assert {ratio for suite, ratio, _ in targets_of(False, quick) if suite == "inference"} == ratios
+    assert ("optimizer", 1.2, "CPU") in targets_of(False, quick)
     expected = {("gemm", 1.85), ("quantize", 0.85), ("inference", 1.75), ("optimizer", 1.28)}
     expected |= {("training", 1.35), ("training", 1.55), ("training", 1.05)}
     assert targets_of(True, quick) == {(*target, "H100") for target in expected}
@@ -314,10 +317,11 @@ def test_a_gpu_run_has_its_own_device_clock_and_sizes(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext(log.append(device)))
     monkeypatch.setattr(bench, "CudaClock", log.append)
+    monkeypatch.setattr(bench, "hopper_trial_report", lambda device: log.append(f"trial on {device}"))
     monkeypatch.setitem(suites.SUITES, "gemm", suites.Suite("GEMM", cases))
     args = bench._parser().parse_args(["--device", "cuda:1", "--suite", "gemm"])
     assert bench._run_cases(args, Setting(args.device, torch.bfloat16), {}) is None
-    assert log == [torch.device("cuda:1"), torch.device("cuda:1"), sizes.GPU_TARGET]
+    assert log == ["trial on cuda:1", torch.device("cuda:1"), torch.device("cuda:1"), sizes.GPU_TARGET]
 
 
 @pytest.mark.parametrize(("capability", "baseline"), [((7, 5), "fp16"), ((8, 0), "bf16")])
