@@ -74,41 +74,31 @@ def _leading_bits(x):
 
 
 @device_function
-def _bf16_parts(tile):
-    """The 24 bits of each fp32 value as three bf16 values of 8, the smallest first."""
-    high = _leading_bits(tile)
-    rest = tile - high
-    middle = _leading_bits(rest)
-    return narrow(rest - middle, tl.bfloat16), narrow(middle, tl.bfloat16), narrow(high, tl.bfloat16)
+def split(tile):
+    """Tiles of 16-bit values that add up to `tile`. The 24 bits of fp32 take three, the smallest first."""
+    if tile.dtype == tl.float32:
+        high = _leading_bits(tile)
+        rest = tile - high
+        middle = _leading_bits(rest)
+        parts = narrow(rest - middle, tl.bfloat16), narrow(middle, tl.bfloat16), narrow(high, tl.bfloat16)
+    else:
+        parts = (tile,)
+    return parts
 
 
 @device_function
-def _multiply_parts(low, middle, high, matrix):
-    product = tl.dot(_operand(middle), matrix, tl.dot(_operand(low), matrix))
-    return tl.dot(_operand(high), matrix, product)
+def multiply_parts(parts, matrix, TRANSPOSED: tl.constexpr):
+    """`multiply` of the tile that `split` was given, or of its transpose."""
+    product = None
+    for index in tl.static_range(len(parts)):
+        product = tl.dot(_operand(tl.trans(parts[index]) if TRANSPOSED else parts[index]), matrix, product)
+    return product
 
 
 @device_function
 def multiply(tile, matrix):
     """`tile @ matrix` in fp32, on tensor cores, with no bit lost from values above 2^-110."""
-    if tile.dtype == tl.float32:
-        low, middle, high = _bf16_parts(tile)
-        product = _multiply_parts(low, middle, high, matrix)
-    else:
-        product = tl.dot(_operand(tile), matrix)
-    return product
-
-
-@device_function
-def multiply_both_ways(tile, matrix):
-    """`multiply` of `tile` and of its transpose. Splitting fp32 only once keeps this within the registers."""
-    if tile.dtype == tl.float32:
-        low, middle, high = _bf16_parts(tile)
-        along = _multiply_parts(low, middle, high, matrix)
-        across = _multiply_parts(tl.trans(low), tl.trans(middle), tl.trans(high), matrix)
-    else:
-        along, across = multiply(tile, matrix), multiply(tl.trans(tile), matrix)
-    return along, across
+    return multiply_parts(split(tile), matrix, False)
 
 
 @device_function

@@ -18,11 +18,11 @@ from precision_kit.kernels.protocol import Codes, CodesBothWays
 from precision_kit.kernels.triton.common import (
     absmax_bits,
     device_function,
-    multiply,
-    multiply_both_ways,
+    multiply_parts,
     narrow,
     rotation_for,
     scale_and_inverse,
+    split,
     to_codes,
     widen,
 )
@@ -73,12 +73,11 @@ def absmax_kernel(
     for step in range(steps):
         column = start + step * 64 + tl.arange(0, 64)
         tile = _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE)
+        parts = split(tile)
+        largest = tl.maximum(largest, absmax_bits(multiply_parts(parts, matrix, False)))
         if BOTH:
-            along, across = multiply_both_ways(tile, matrix)
+            across = multiply_parts(parts, matrix, True)
             tl.atomic_max(absmax + rows + column, absmax_bits(across), mask=column < length, sem="relaxed")
-        else:
-            along = multiply(tile, matrix)
-        largest = tl.maximum(largest, absmax_bits(along))
         if partial_sums is not None:
             total += tl.sum(widen(tile), axis=1)
     if per_row != 0:
@@ -112,8 +111,12 @@ def codes_kernel(
     for step in range(steps):
         column = start + step * 64 + tl.arange(0, 64)
         tile = _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE)
+        parts = split(tile)
+        along = multiply_parts(parts, matrix, False)
+        # Each product is stored before the next is made, or fp32 would not fit in the registers.
+        tl.store(codes + column[None, :], to_codes(along, inverse), mask=(row < rows)[:, None])
         if BOTH:
-            along, across = multiply_both_ways(tile, matrix)
+            across = multiply_parts(parts, matrix, True)
             live = column < length
             across_scale, across_inverse = scale_and_inverse(
                 tl.load(absmax + rows + column, mask=live, other=0)
@@ -121,9 +124,6 @@ def codes_kernel(
             tl.store(column_scale + column, across_scale, mask=live & (program % tl.cdiv(rows, 64) == 0))
             target = column_codes + column[:, None] * tl.cdiv(rows, 64) * 64 + row[None, :]
             tl.store(target, to_codes(across, across_inverse), mask=live[:, None])
-        else:
-            along = multiply(tile, matrix)
-        tl.store(codes + column[None, :], to_codes(along, inverse), mask=(row < rows)[:, None])
 
 
 def _empty_codes(launcher: Launcher, rows: int, length: int) -> Codes:
