@@ -73,7 +73,7 @@ def faults_of(launch: "Compiled", arch: int) -> list[str]:
 
 def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], object]]]:
     """Every shipped configuration, as a call of the launcher that the layers use."""
-    from precision_kit.kernels.triton import one_pass, two_pass
+    from precision_kit.kernels.triton import grouped, one_pass, two_pass
     from precision_kit.kernels.triton.gemm_choice import product_of
     from precision_kit.kernels.triton.launcher import Launcher, Target
 
@@ -96,6 +96,20 @@ def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
     yield "", call(one_pass.dequantize, *codes, 1024, True, dtype)
     for tile in tiles.gemm_tiles(arch):
         yield str(tile), call(product_of(tile), *codes, *codes, bias, dtype)
+
+    ends, group_tiles = torch.empty(4, dtype=torch.int32), tiles.grouped_tiles(arch, dtype)
+    yield "by group", call(grouped.quantize_columns, x, None, 4, 1024, True, False, dtype)
+    yield "by group, from codes", call(grouped.quantize_columns, *codes, 4, 1024, True, False, dtype)
+    for tile in group_tiles.rows:
+        yield (
+            f"by group, {tile}".replace(" plain", ""),
+            call(grouped.matmul, *codes, *codes, bias, ends, dtype, tile),
+        )
+    stack = torch.empty(4, 1024, 1024, dtype=dtype)
+    for variant, matrices in (("by group", stack), ("by group, transposed", stack.mT)):
+        yield variant, call(grouped.float_matmul, x, matrices, ends, dtype, group_tiles.floats)
+    for int8 in (False, True):
+        yield "by group", call(grouped.outer, x, x, ends, int8, True, torch.float32, group_tiles)
 
 
 def audit(arch: int, dtype: torch.dtype) -> list[Finding]:

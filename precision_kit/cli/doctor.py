@@ -38,6 +38,16 @@ def _check_ops(device: torch.device) -> None:
         checks.check_dequantize(kernels.dequantize, 208, dtype, device, rotate=True)
         checks.check_transpose_codes(kernels.transpose_codes, (80, 208), dtype, device, rotate=True)
         checks.MatmulProbe(77, 144, 320, dtype, dtype, device).check(kernels.matmul)
+        for from_codes in (False, True):
+            checks.check_quantize_columns(
+                kernels.quantize_columns, 48, dtype, device, rotate=True, from_codes=from_codes
+            )
+        checks.check_grouped_matmul(kernels.grouped_matmul, 4, 48, dtype, dtype, device)
+        checks.check_grouped_float_matmul(kernels.grouped_float_matmul, 4, (80, 48), (dtype, dtype), device)
+        for int8 in (False, True):
+            checks.check_grouped_outer(
+                kernels.grouped_outer, (48, 32), (dtype, dtype, dtype), device, int8=int8, rotate=True
+            )
 
 
 def _report_backend(name: str, device: torch.device) -> bool:

@@ -109,3 +109,89 @@ class MatmulProbe:
         """Raise a MismatchError unless `matmul` gives the exact product, to the rounding of the result."""
         actual = matmul(*self.arguments)[self._rows]
         _require_close("products", actual, self._expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-6)
+
+
+_REFERENCE = reference.ReferenceBackend()
+# Groups that fill more than a tile, have no row, one row and a block, and then rows that are in none.
+_ENDS, _ROWS = (131, 131, 132, 196), 201
+
+
+def _run_both(
+    op: Callable[..., Any], expected: Callable[..., Any], device: torch.device, *arguments: object
+) -> tuple[Any, Any]:
+    return op(*(x.to(device) if isinstance(x, Tensor) else x for x in arguments)), expected(*arguments)
+
+
+def _ends(groups: int) -> Tensor:
+    """`_ENDS`, after as many empty groups as make `groups`."""
+    return torch.tensor((0,) * (groups - len(_ENDS)) + _ENDS, dtype=torch.int32, device="cpu")
+
+
+def check_quantize_columns(
+    op: Callable[..., Sequence[Tensor]],
+    length: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    rotate: bool,
+    per_tensor: bool = False,
+    from_codes: bool = False,
+) -> None:
+    """Raise a MismatchError unless `op` gives what the reference's `quantize_columns` does."""
+    x = _values((2 * 200, length), dtype, False, True)
+    source = reference.quantize(x, rotate, False) if from_codes else (x, None)
+    options = 2, length, rotate, per_tensor, dtype
+    _require_same_codes(*_run_both(op, _REFERENCE.quantize_columns, device, *source, *options))
+
+
+def check_grouped_matmul(
+    op: Callable[..., Tensor],
+    groups: int,
+    n: int,
+    bias: torch.dtype | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """Raise a MismatchError unless `op` gives the exact `grouped_matmul`, to the rounding of the result."""
+    ends = _ends(groups)
+    operands = MatmulProbe(_ROWS, len(ends) * n, 576, bias, dtype, torch.device("cpu")).arguments[:5]
+    results = _run_both(op, _REFERENCE.grouped_matmul, device, *operands, ends, dtype)
+    _require_close("products", *results, rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+def _require_close_sums(actual: Tensor, expected: Tensor, share: float) -> None:
+    """For sums in another order, whose error goes with the size of their terms and not with their own."""
+    atol = share * float(expected.float().std())
+    _require_close("products", actual, expected, rtol=torch.finfo(expected.dtype).eps, atol=atol)
+
+
+def check_grouped_float_matmul(
+    op: Callable[..., Tensor],
+    groups: int,
+    shape: tuple[int, int],
+    dtypes: tuple[torch.dtype, torch.dtype],
+    device: torch.device,
+    *,
+    transposed: bool = False,
+) -> None:
+    """Raise a MismatchError unless `op` is `grouped_float_matmul`. `dtypes` are those taken and returned."""
+    (k, n), ends = shape, _ends(groups)
+    a, b = _values((_ROWS, k), dtypes[0], False, True), _values((len(ends) * k, n), dtypes[0], False, True)
+    b = (b.view(-1, n, k).mT if transposed else b.view(-1, k, n)) / 16
+    _require_close_sums(*_run_both(op, _REFERENCE.grouped_float_matmul, device, a, b, ends, dtypes[1]), 1e-2)
+
+
+def check_grouped_outer(
+    op: Callable[..., Tensor],
+    shape: tuple[int, int],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    device: torch.device,
+    *,
+    int8: bool,
+    rotate: bool,
+) -> None:
+    """Raise a MismatchError unless `op` is `grouped_outer`. `dtypes` are the operands' and the result's."""
+    a = _values((_ROWS, shape[0]), dtypes[0], False, True)
+    b = _values((_ROWS, shape[1]), dtypes[1], False, True).flip(0) / 16
+    results = _run_both(op, _REFERENCE.grouped_outer, device, a, b, _ends(0), int8, rotate, dtypes[2])
+    _require_close_sums(*results, 0.1 if int8 else 1e-2)  # In int8, a rare code differs by one.

@@ -1,10 +1,13 @@
 """The product through cuBLASLt (`torch._int_mm`), and all else in plain PyTorch. It needs no Triton."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import onednn, reference
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS, cdiv
 
@@ -36,6 +39,16 @@ def products_by_rows(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield rows, reference.product_in_pieces(a[rows], b, MAX_INT32_TERMS, _int32_product)[:, :n]
 
 
+@functools.cache
+def _warn_of_the_loop(device: torch.device) -> None:
+    warn_caller(
+        f"On {device} without Triton, int8 experts wait for the GPU in every product and run one expert at a "
+        "time. They save memory, but are slow and cannot be captured in a CUDA graph. To leave them in "
+        "float, pass experts=False to convert_to_int8.",
+        FallbackWarning,
+    )
+
+
 class CublasBackend(reference.ReferenceBackend):
     """The reference's quantizers, with the product in `torch._int_mm`."""
 
@@ -50,3 +63,8 @@ class CublasBackend(reference.ReferenceBackend):
         for rows, product in products_by_rows(a, b):
             out[rows] = reference.rescale(product, a_scale[rows], b_scale, bias)
         return out
+
+    def grouped_matmul(self, a: Tensor, *arguments: Any) -> Tensor:  # type: ignore[override]
+        if a.is_cuda:
+            _warn_of_the_loop(a.device)
+        return super().grouped_matmul(a, *arguments)

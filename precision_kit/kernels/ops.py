@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit._torch_private import has_widening_mm
 from precision_kit.kernels.arithmetic import BLOCK, FLOAT_DTYPES, padded
 from precision_kit.kernels.protocol import Codes, CodesBothWays
+from precision_kit.kernels.reference import widening_mm
 from precision_kit.kernels.selection import backend_for
 
 _library = torch.library.Library("precision_kit", "FRAGMENT")
@@ -178,12 +178,6 @@ def _mm_fp32_fake(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[1], dtype=torch.float32)
 
 
-def _mm_fp32(a: Tensor, b: Tensor) -> Tensor:
-    if a.numel() and b.numel() and has_widening_mm(a.device, a.dtype):
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return torch.mm(a.float(), b.float(), out=_mm_fp32_fake(a, b))  # Autocast leaves `out=` calls alone.
-
-
 def _without_grad(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -210,7 +204,7 @@ dequantize = _define("dequantize", _dequantize, _dequantize_fake)
 transpose_codes = _define("transpose_codes", _transpose_codes, _transpose_codes_fake)
 matmul = _define("matmul", _matmul, _matmul_fake)
 
-mm_fp32 = _define("mm_fp32", _mm_fp32, _mm_fp32_fake)
+mm_fp32 = _define("mm_fp32", widening_mm, _mm_fp32_fake)
 """`mm_fp32(a, b)`: the product of two 16-bit matrices as fp32, never rounded to 16 bits on the way.
 
 It is an op of ours because only some devices have this form of `torch.mm`, and not every torch compiles it.
@@ -243,3 +237,17 @@ class RegisteredOps(NamedTuple):
         self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         return matmul(a, a_scale, b, b_scale, bias, dtype, self.backend)
+
+    # `grouped_ops.py` registers these four.
+
+    def quantize_columns(self, *arguments: Any) -> Codes:
+        return torch.ops.precision_kit.quantize_columns.default(*arguments, self.backend)
+
+    def grouped_matmul(self, *arguments: Any) -> Tensor:
+        return torch.ops.precision_kit.grouped_matmul.default(*arguments, self.backend)
+
+    def grouped_float_matmul(self, *arguments: Any) -> Tensor:
+        return torch.ops.precision_kit.grouped_float_matmul.default(*arguments, self.backend)
+
+    def grouped_outer(self, *arguments: Any) -> Tensor:
+        return torch.ops.precision_kit.grouped_outer.default(*arguments, self.backend)

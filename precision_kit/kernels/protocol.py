@@ -43,6 +43,37 @@ class Ops(Protocol):
     ) -> Tensor:
         """Return `A @ B.T + bias` in `dtype`, from the exact integer product of the codes."""
 
+    def quantize_columns(
+        self, x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
+        dtype: torch.dtype,
+    ) -> Codes:  # fmt: skip
+        """Quantize the transpose of each of `groups` equal matrices that lie one below another in `x`.
+
+        The results lie one below another too. The rows of `x` have `length` values. If it comes with a
+        `scale` it holds codes, which stand for their values in `dtype`.
+        """
+
+    def grouped_matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        """`matmul` of each group of rows of `A` with that group's own matrix and bias.
+
+        Group `i` is the rows from `ends[i - 1]` up to `ends[i]`, and may be empty. Rows after the last
+        group give zeros. The groups' matrices lie one below another in `B`, and their biases end to end.
+        """
+
+    def grouped_float_matmul(self, a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return `a[group i] @ b[i]` for each group, summed in fp32. Rows after the last give zeros."""
+
+    def grouped_outer(
+        self, a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, dtype: torch.dtype
+    ) -> Tensor:
+        """Return the stack of `a[group i].T @ b[group i]`. An empty group gives zeros.
+
+        It is summed in fp32, or with `int8` as `matmul` does, from the codes of each group's columns.
+        """
+
 
 class Recording(NamedTuple):
     """The outcome of `Backend.record`."""

@@ -1,11 +1,14 @@
 """The int8 arithmetic in plain PyTorch: the oracle of the other backends. It runs on any device."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from precision_kit._tensors import is_capturing
+from precision_kit._torch_private import has_widening_mm
 from precision_kit.kernels.arithmetic import BLOCK, MAX_INT32_TERMS, MIN_SCALE, ROTATION_SIGNS, padded
 from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording, Tensors
 
@@ -31,6 +34,13 @@ def rotation_matrix(device: torch.device) -> Tensor:
 
 def _fp32_mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))  # Autocast leaves `out=` calls alone.
+
+
+def widening_mm(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` as fp32, never rounded to 16 bits on the way."""
+    if a.numel() and b.numel() and has_widening_mm(a.device, a.dtype):
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return _fp32_mm(a.float(), b.float())
 
 
 def _multiply_blocks(values: Tensor, matrix: Tensor) -> Tensor:
@@ -106,6 +116,17 @@ def matmul(
     return rescale(exact_product(a, b), a_scale, b_scale, bias).to(dtype)
 
 
+def _occupied_groups(ends: Tensor) -> list[tuple[int, slice]]:
+    """The number and the rows of each group that has any. On a GPU, this waits for `ends`."""
+    if is_capturing(ends.device):
+        raise RuntimeError(
+            "Without the Triton kernels, int8 experts read their token counts on the host, which a CUDA "
+            "graph cannot capture: `precision-kit doctor` says why Triton is not in use."
+        )
+    bounds = itertools.pairwise([0, *ends.tolist()])
+    return [(group, slice(first, last)) for group, (first, last) in enumerate(bounds) if first < last]
+
+
 class ReferenceBackend:
     """The functions of this module as a `Backend`. Others inherit from it what they do not speed up."""
 
@@ -120,6 +141,44 @@ class ReferenceBackend:
         self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         return matmul(a, a_scale, b, b_scale, bias, dtype)
+
+    def quantize_columns(
+        self, x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
+        dtype: torch.dtype,
+    ) -> Codes:  # fmt: skip
+        values = x if scale is None else dequantize(x, scale, length, rotate, dtype)
+        return quantize(values.unflatten(0, (groups, -1)).mT.flatten(0, 1), rotate, per_tensor)
+
+    def grouped_matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        n = b.shape[0] // ends.shape[0]
+        out = a.new_zeros(a.shape[0], n, dtype=dtype)
+        for group, rows in _occupied_groups(ends):
+            own = slice(group * n, (group + 1) * n)
+            own_bias = None if bias is None else bias[own]
+            out[rows] = self.matmul(a[rows], a_scale[rows], b[own], b_scale[own], own_bias, dtype)
+        return out
+
+    def grouped_float_matmul(self, a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+        out = a.new_zeros(a.shape[0], b.shape[2], dtype=dtype)
+        for group, rows in _occupied_groups(ends):
+            out[rows] = widening_mm(a[rows], b[group])
+        return out
+
+    def grouped_outer(
+        self, a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, dtype: torch.dtype
+    ) -> Tensor:
+        out = a.new_zeros(ends.shape[0], a.shape[1], b.shape[1], dtype=dtype)
+        for group, rows in _occupied_groups(ends):
+            left, right = a[rows].t(), b[rows].t()
+            if int8:
+                codes = *quantize(left, rotate, False), *quantize(right, rotate, False)
+                out[group] = self.matmul(*codes, None, dtype)
+            else:
+                out[group] = widening_mm(left, right.t())
+        return out
 
     def record(self, computation: Callable[[Ops], Tensors], inputs: Tensors) -> Recording:
         return Recording(computation(self))

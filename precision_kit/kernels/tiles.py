@@ -136,6 +136,30 @@ def gemm_candidates(arch: int, num_sms: int, m: int, n: int, k: int, long: bool)
     return tuple(filter(suits, gemm_tiles(arch)))
 
 
+class GroupedTiles(NamedTuple):
+    """The tiles of the products on groups of rows."""
+
+    rows: tuple[GemmTile, ...]  # Of `grouped_matmul`, the lowest first.
+    outer: GemmTile  # Of `grouped_outer` in int8.
+    floats: GemmTile  # Of both float products.
+
+    def for_rows(self, m: int, groups: int) -> GemmTile:
+        """The lowest tile that holds a group of average size. Only the GPU knows the real sizes."""
+        return next((tile for tile in self.rows if m <= groups * tile.block_m), self.rows[-1])
+
+
+@functools.cache
+def grouped_tiles(arch: int, dtype: torch.dtype) -> GroupedTiles:
+    """The tiles on `sm_<arch>`, where float operands are `dtype`."""
+    largest = gemm_tiles(arch)[0]
+    low, middle, outer = (
+        GemmTile(*sizes, dots=largest.dots)
+        for sizes in ((16, 64, 256, 4, 4), (64, 128, 128, 4, 4), (128, 128, 128, 8, 3))
+    )
+    floats = GemmTile(64, 64, 16, 4, 3) if dtype == torch.float32 else GemmTile(128, 128, 64, 8, 3)
+    return GroupedTiles((low, middle, largest), outer, floats)
+
+
 def row_tiles(arch: int, dtype: torch.dtype) -> tuple[RowTile, ...]:
     """Every tile of the one-read quantizer, smallest first. Larger ones would spill."""
     count = 2 + (dtype != torch.float32) + (arch == 90)

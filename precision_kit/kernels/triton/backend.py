@@ -1,4 +1,4 @@
-"""The Triton backend: which kernel takes each op, and the check of each quantizer on first use."""
+"""The Triton backend: which kernel takes each op, and the check of each kernel on first use."""
 
 import copy
 import functools
@@ -12,13 +12,15 @@ from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import checks, reference, tiles, tuning
 from precision_kit.kernels.arithmetic import BLOCK, cdiv
 from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording, Tensors
-from precision_kit.kernels.triton import one_pass, private, two_pass
+from precision_kit.kernels.triton import grouped, one_pass, private, two_pass
 from precision_kit.kernels.triton.gemm_choice import GemmChooser
 from precision_kit.kernels.triton.launcher import INTERPRETED, CheckingLauncher, Launcher
 from precision_kit.kernels.triton.replay import Recorder
 
 # The interpreter's time goes by the number of programs, not by their size.
 _INTERPRETER_ROW_TILE = tiles.RowTile(512, 512, 4)
+
+_REFERENCE = reference.ReferenceBackend()
 
 
 def _dense(codes: Tensor) -> Tensor:
@@ -28,6 +30,11 @@ def _dense(codes: Tensor) -> Tensor:
 
 def _with_a_unit_stride(x: Tensor) -> Tensor:
     return x if 1 in x.stride() else x.clone(memory_format=torch.contiguous_format)
+
+
+def _fewest_groups(lanes: int) -> int:
+    """The fewest groups for which the grouped kernels are compiled with `lanes`."""
+    return 1 if lanes == grouped.lanes_for(1) else lanes // 2
 
 
 class TritonBackend:
@@ -125,6 +132,83 @@ class TritonBackend:
         return product(
             launcher, _dense(a), a_scale.contiguous(), _dense(b), b_scale.contiguous(), bias, dtype
         )
+
+    def quantize_columns(
+        self, x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
+        dtype: torch.dtype,
+    ) -> Codes:  # fmt: skip
+        launcher, from_codes = self._launcher_for(x.device), scale is not None
+        dtype = dtype if from_codes else x.dtype
+        options = groups, length, rotate, per_tensor, dtype
+
+        def check(launcher: Launcher) -> None:
+            run = functools.partial(grouped.quantize_columns, launcher)
+            recipe = {"rotate": rotate, "per_tensor": per_tensor, "from_codes": from_codes}
+            checks.check_quantize_columns(run, 80 + length % 16, dtype, x.device, **recipe)
+
+        variant = dtype, rotate, per_tensor, from_codes, length % 16 == 0
+        if self._passed_self_check("quantize_columns", variant, launcher, check):
+            return grouped.quantize_columns(
+                launcher, _dense(x), scale if scale is None else _dense(scale), *options
+            )
+        return _REFERENCE.quantize_columns(x, scale, *options)
+
+    def grouped_matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        launcher, groups = self._launcher_for(a.device), ends.shape[0]
+        n, lanes, bias_dtype = (
+            b.shape[0] // groups,
+            grouped.lanes_for(groups),
+            None if bias is None else bias.dtype,
+        )
+        tile = tiles.grouped_tiles(launcher.target.arch, dtype).for_rows(a.shape[0], groups)
+
+        def check(launcher: Launcher) -> None:
+            run = functools.partial(grouped.matmul, launcher, tile=tile)
+            width = tile.block_n + 16 + n % 16
+            checks.check_grouped_matmul(run, _fewest_groups(lanes), width, bias_dtype, dtype, a.device)
+
+        variant = tile, lanes, bias_dtype, dtype, n % 16 == 0
+        if self._passed_self_check("grouped_matmul", variant, launcher, check):
+            operands = *map(_dense, (a, a_scale, b, b_scale)), bias if bias is None else _dense(bias)
+            return grouped.matmul(launcher, *operands, _dense(ends), dtype, tile)  # type: ignore[call-arg, arg-type]
+        return _REFERENCE.grouped_matmul(a, a_scale, b, b_scale, bias, ends, dtype)
+
+    def grouped_float_matmul(self, a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+        launcher, (groups, k, n) = self._launcher_for(a.device), b.shape
+        tile, lanes = tiles.grouped_tiles(launcher.target.arch, a.dtype).floats, grouped.lanes_for(groups)
+        transposed = b.stride(2) != 1
+
+        def check(launcher: Launcher) -> None:
+            run = functools.partial(grouped.float_matmul, launcher, tile=tile)
+            sizes = _fewest_groups(lanes), (208 + k % 16, 144 + n % 16)
+            checks.check_grouped_float_matmul(run, *sizes, (a.dtype, dtype), a.device, transposed=transposed)
+
+        variant = lanes, a.dtype, dtype, transposed, k % 16 == 0, n % 16 == 0
+        if self._passed_self_check("grouped_float_matmul", variant, launcher, check):
+            b = _dense(b.mT).mT if transposed else _dense(b)
+            return grouped.float_matmul(launcher, _dense(a), b, _dense(ends), dtype, tile)
+        return _REFERENCE.grouped_float_matmul(a, b, ends, dtype)
+
+    def grouped_outer(
+        self, a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, dtype: torch.dtype
+    ) -> Tensor:
+        launcher, m, n = self._launcher_for(a.device), a.shape[1], b.shape[1]
+        run = functools.partial(grouped.outer, tiles=tiles.grouped_tiles(launcher.target.arch, a.dtype))
+        dtypes = a.dtype, b.dtype, dtype
+
+        def check(launcher: Launcher) -> None:
+            shape = 144 + m % 16, 48 + n % 16
+            checks.check_grouped_outer(
+                functools.partial(run, launcher), shape, dtypes, a.device, int8=int8, rotate=rotate
+            )
+
+        variant = dtypes, int8, rotate, m % 16 == 0, n % 16 == 0
+        if self._passed_self_check("grouped_outer", variant, launcher, check):
+            return run(launcher, _dense(a), _dense(b), _dense(ends), int8, rotate, dtype)
+        return _REFERENCE.grouped_outer(a, b, ends, int8, rotate, dtype)
 
     def record(self, computation: Callable[[Ops], Tensors], inputs: Tensors) -> Recording:
         recorder = Recorder(inputs)
