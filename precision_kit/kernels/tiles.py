@@ -157,6 +157,8 @@ def grouped_tiles(arch: int, dtype: torch.dtype) -> GroupedTiles:
         GemmTile(*sizes, dots=largest.dots)
         for sizes in ((16, 64, 256, 4, 4), (64, 128, 128, 4, 4), (128, 128, 128, 8, 3))
     )
+    if outer.dots == 2:  # Its second set of sums leaves no registers for the addresses of a longer step.
+        outer = outer._replace(block_k=64, stages=4)
     floats = GemmTile(64, 64, 16, 4, 3) if dtype == torch.float32 else GemmTile(128, 128, 64, 8, 3)
     return GroupedTiles((low, middle, largest), outer, floats)
 

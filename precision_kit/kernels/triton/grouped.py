@@ -237,6 +237,7 @@ def _columns(
         scale if shared_scale is None else shared_scale, codes, scale,
         groups, m, n, x.stride(0), size, int(rotate), int(shared_scale is not None), _TRITON_DTYPES[dtype],
         num_warps=4, num_stages=3, enable_fp_fusion=False,
+        maxnreg=255,  # Left to itself, the assembler spills a few bytes on sm_8x to fit a third program.
     )  # fmt: skip
     return codes, scale
 
