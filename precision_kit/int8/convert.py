@@ -33,6 +33,7 @@ def convert_to_int8(
     include: Selector = None,
     exclude: Selector = None,
     min_features: int = 0,
+    experts: bool = True,
 ) -> ConversionReport:
     """Make a model's Linear, Conv1D and MultiheadAttention layers multiply in int8, in place.
 
@@ -45,6 +46,7 @@ def convert_to_int8(
         include: Glob patterns over full names, or a function of `(module, name)`. Only these layers convert.
         exclude: Likewise, the layers to leave in float. It wins over `include`.
         min_features: Leave in float each layer with fewer inputs or outputs than this.
+        experts: Convert the stacked experts of transformers' mixture-of-experts models.
 
     Returns:
         What was converted, and why the rest was not.
@@ -55,8 +57,10 @@ def convert_to_int8(
         raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
     if min_features < 0:
         raise ValueError(f"min_features is {min_features}: pass 0 or more.")
+    if not isinstance(experts, bool):
+        raise TypeError(f"experts is {experts!r}: pass True or False.")
     names = names_by_module(model)
-    reasons = select(names, include, exclude, min_features, options={})
+    reasons = select(names, include, exclude, min_features, options={"experts": experts})
     bypassed = bypassed_layers(names)
     if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
         warn_caller(

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from precision_kit.int8.convert import int8_layers
@@ -78,9 +77,8 @@ class _Observer:
         out = self.linear(x, name, bias, rows)
         if out.is_meta:
             raise ValueError("The model is on the meta device, so it has no errors to measure: load it.")
-        weight = self.layer._matrix(name)[rows or slice(None)]
         with torch.autocast(x.device.type, enabled=False):
-            exact = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+            exact = self.layer._float_linear(x.float(), name, None if bias is None else bias.float(), rows)
             norms = [torch.linalg.vector_norm(t, dtype=torch.float64) for t in (out - exact, exact)]
             self.norms.append(torch.stack(norms))
         return out

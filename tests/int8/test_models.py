@@ -112,7 +112,7 @@ MODELS = {
     gpt2: (8, {"lm_head": "output head, tied to transformer.wte.weight"}),
     llama: (14, {"lm_head": "output head"}),
     bert: (13, {"cls.predictions.decoder": "output head"}),
-    mixtral: (8, {"model.layers.0.mlp.gate": "router", "model.layers.1.mlp.experts.down_proj": "stacked"}),
+    mixtral: (10, {"model.layers.0.mlp.gate": "router"}),
     t5: (16, {"lm_head": "output head"}),
     whisper: (16, {"proj_out": "output head", "model.encoder.conv1": "convolution"}),
     wavlm: (7, {"wavlm.encoder.layers.0.attention.q_proj": "never calls it"}),

@@ -13,7 +13,7 @@ from tests.helpers import run_python
         "kernels/test_ops.py kernels/test_grouped.py",
         "kernels/test_tiles.py kernels/test_large.py kernels/test_first_use.py",
         "int8/test_functional.py cli/test_doctor.py",
-        "int8/test_plans.py",
+        "int8/test_plans.py int8/test_experts.py",
     ],
 )
 def test_triton_kernels(files):

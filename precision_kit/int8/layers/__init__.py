@@ -3,6 +3,6 @@
 Importing a file registers its kind. A module has the first kind that recognises it.
 """
 
-from precision_kit.int8.layers import attention, conv1d, linear
+from precision_kit.int8.layers import attention, conv1d, experts, linear
 
-__all__ = ["attention", "conv1d", "linear"]
+__all__ = ["attention", "conv1d", "experts", "linear"]

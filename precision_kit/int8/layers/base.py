@@ -123,6 +123,10 @@ class Int8Layer(nn.Module):
             x, codes, scale, bias, self._inference_weights[name].in_features, self.int8_config
         )
 
+    def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None) -> Tensor:
+        """What `_linear` approximates, for an fp32 input and bias."""
+        return nn.functional.linear(x, self._matrix(name)[rows or slice(None)].float(), bias)
+
     def _codes(self, name: str) -> tuple[Any, Any]:
         return self._buffers[name + "_int8"], self._buffers[name + "_scale"]
 
