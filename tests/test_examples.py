@@ -35,3 +35,11 @@ def test_the_moe_example_resumes_exactly(tmp_path):
     assert "Starting from step 25." in resumed
     assert resumed.splitlines()[-3:] == unbroken.splitlines()[-3:]
     assert len(set(unbroken.splitlines()[-1].split()[-2:])) == 2  # The ranks hold different experts.
+
+
+def test_int8_experts_on_two_ranks_end_near_the_float_loss():
+    env = {} if torch.cuda.device_count() > 1 else {"CUDA_VISIBLE_DEVICES": ""}
+    output = run_torchrun(2, ROOT / "examples" / "train_mixtral.py", "--steps", 40, env=env).stdout
+    assert re.search(r"mlp\.experts\.local +2 +98,304  int8", output)
+    in_float, in_int8 = map(float, re.search(r"([\d.]+) in float, ([\d.]+) in int8", output).groups())
+    assert in_float < 3.5 and abs(in_int8 / in_float - 1) < 0.02  # It starts at log(256), or 5.5.

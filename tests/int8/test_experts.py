@@ -37,13 +37,14 @@ RECIPES = [
 both_layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 
 
-def build(family):
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family], num_experts_per_tok=2)
+def build(family, **sizes):
+    sizes = SIZES | FAMILIES[family] | sizes
+    config = transformers.AutoConfig.for_model(family, **sizes, num_experts_per_tok=2)
     return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
 
 
-def experts_of(family):
-    experts = build(family).model.layers[0].mlp.experts
+def experts_of(family, **sizes):
+    experts = build(family, **sizes).model.layers[0].mlp.experts
     for parameter in experts.parameters():
         nn.init.normal_(parameter, std=0.1)
     return experts
@@ -125,8 +126,8 @@ def test_the_size_of_mixtral():
 
 @both_layouts
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: "-".join(recipe) or "default")
-def test_outputs_and_gradients(backend_device, family, recipe):
-    experts, inputs = experts_of(family).to(backend_device), routed(device=backend_device)
+def test_outputs_and_gradients(device, family, recipe):
+    experts, inputs = experts_of(family).to(device), routed(device=device)
     expected = exact_results(experts, *inputs)
     pk.convert_to_int8(experts, config=pk.Int8Config(**recipe))
     actual = results(experts, *inputs)
@@ -139,13 +140,18 @@ def test_outputs_and_gradients(backend_device, family, recipe):
     assert torch.equal(frozen[0], actual[0]) and error(frozen[1], expected[1]) < 0.035
 
 
-def test_a_plan_follows_the_routing(backend_device):
-    experts = experts_of("gpt_oss").to(backend_device)
-    pk.convert_to_int8(experts)
-    inputs = routed(9, backend_device)
-    first = results(experts, *inputs)
-    results(experts, *routed(9, backend_device))  # This call is the one recorded.
-    assert all(map(torch.equal, results(experts, *inputs), first))
+@pytest.mark.parametrize(("family", "recipe"), [("mixtral", RECIPES[1]), ("gpt_oss", RECIPES[2])])
+def test_every_backend_and_its_plans(backend_device, family, recipe):
+    experts = experts_of(family, num_local_experts=2, intermediate_size=32).to(backend_device)
+    x, weights = torch.randn(5, 64, device=backend_device), torch.rand(5, 1, device=backend_device)
+    index = torch.tensor([[1], [0], [1], [1], [0]], device=backend_device)
+    expected = exact_results(experts, x, index, weights)
+    pk.convert_to_int8(experts, config=pk.Int8Config(**recipe))
+    first = results(experts, x, index, weights)
+    assert all(error(*pair) < 0.035 for pair in zip(first, expected, strict=True))
+    results(experts, x, 0 * index, weights)  # The plans are recorded on another routing.
+    assert all(map(torch.equal, results(experts, x, index, weights), first))
+    assert torch.equal(pk.convert_int8_model_to_inference_mode(experts)(x, index, weights), first[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

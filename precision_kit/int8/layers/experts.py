@@ -6,8 +6,10 @@ is no entry of `ALL_EXPERTS_FUNCTIONS`, because the choice among those is made i
 share, and would outlast `convert_to_float`.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -155,14 +157,20 @@ class Int8Experts(Int8Layer):
     # parameters, and in each call parametrizes it as weight + adapter. torch parametrizes only a parameter or
     # a buffer, so each weight's name is a buffer that holds None: no state dict or move ever sees it.
 
+    def _weights_for(self, caller: FrameType) -> dict[str, Any]:
+        """The read-only weights, if the caller is peft. Other code would try to move or shard them."""
+        is_peft = caller.f_globals.get("__name__", "").startswith("peft.")
+        return {name: getattr(self, name) for name in self._inference_weights} if is_peft else {}
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return itertools.chain(self._weights_for(sys._getframe(1)).values(), super().parameters(recurse))
+
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Any]]:
-        """The parameters. peft alone also gets the read-only weights: others would move or shard them."""
-        asked_by_peft = sys._getframe(1).f_globals.get("__name__", "").startswith("peft.")
-        names = self._inference_weights if asked_by_peft and not recurse else ()
-        views = [(f"{prefix}.{name}".lstrip("."), getattr(self, name)) for name in names]
-        return iter([*views, *super().named_parameters(prefix, recurse, remove_duplicate)])
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        weights = self._weights_for(sys._getframe(1)).items()
+        named = [(f"{prefix}.{name}".lstrip("."), weight) for name, weight in weights]
+        return itertools.chain(named, super().named_parameters(prefix, recurse, remove_duplicate))
 
     def _set_quantized(self, matrices: Mapping[str, Quantized]) -> None:
         super()._set_quantized(matrices)
