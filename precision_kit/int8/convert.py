@@ -34,6 +34,7 @@ def convert_to_int8(
     include: Selector = None,
     exclude: Selector = None,
     min_features: int = 0,
+    experts: bool = True,
     convolutions: bool = False,
 ) -> ConversionReport:
     """Make a model's linear layers and attention projections multiply in int8, in place.
@@ -47,6 +48,7 @@ def convert_to_int8(
         include: Glob patterns over full names, or a function of `(module, name)`. Only these layers convert.
         exclude: Likewise, the layers to leave in float. It wins over `include`.
         min_features: Leave in float each layer with fewer inputs or outputs than this.
+        experts: Convert the stacked experts of transformers' mixture-of-experts models.
         convolutions: Also convert 1x1 convolutions and patch embeddings.
 
     Returns:
@@ -63,10 +65,12 @@ def convert_to_int8(
         raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
     if min_features < 0:
         raise ValueError(f"min_features is {min_features}: pass 0 or more.")
-    if not isinstance(convolutions, bool):
-        raise TypeError(f"convolutions is {convolutions!r}: pass True or False.")
+    options = {"experts": experts, "convolutions": convolutions}
+    for option, value in options.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{option} is {value!r}: pass True or False.")
     names = names_by_module(model)
-    reasons = select(names, include, exclude, min_features, options={"convolutions": convolutions})
+    reasons = select(names, include, exclude, min_features, options)
     bypassed = layers_used_in_float(names)
     if forced := [names[layer][0] for layer, reason in reasons.items() if not reason and layer in bypassed]:
         warn_caller(

@@ -188,6 +188,10 @@ class Int8Layer(nn.Module):
             functools.partial(int8_linear, config=config, sharded=sharded, dtype=dtype), x, weight, bias
         )
 
+    def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None) -> Tensor:
+        """What `_linear` approximates, for an fp32 input and bias."""
+        return nn.functional.linear(x, self._matrix(name)[rows or slice(None)].float(), bias)
+
     def _codes(self, name: str) -> tuple[Any, Any]:
         return self._buffers[name + "_int8"], self._buffers[name + "_scale"]
 
