@@ -24,12 +24,12 @@ class _InputNorms:
     """Stands in for a layer's `_linear`, and keeps the norm of each input channel of each matrix."""
 
     def __init__(self, layer: Int8Layer) -> None:
-        self.linear = layer._linear
+        self.layer, self.linear = layer, layer._linear
         self.norms: dict[str, Tensor] = {}
 
-    def __call__(self, x: Tensor, name: str, *args: Any) -> Tensor:
-        out = self.linear(x, name, *args)
-        if x.numel():
+    def __call__(self, x: Tensor, name: str, *args: Any, **options: Any) -> Tensor:
+        out = self.linear(x, name, *args, **options)
+        if x.numel() and self.layer._is_calibrated(name):
             norms = _column_norms(x.reshape(-1, x.shape[-1]))
             self.norms[name] = self.norms[name].hypot(norms) if name in self.norms else norms
         return out

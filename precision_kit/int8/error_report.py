@@ -72,15 +72,8 @@ class _Observer:
         self.layer, self.linear = layer, layer._linear
         self.norms: list[Tensor] = []
 
-    def __call__(
-        self,
-        x: Tensor,
-        name: str,
-        bias: Tensor | None,
-        rows: slice | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        out = self.linear(x, name, bias, rows, dtype)
+    def __call__(self, x: Tensor, name: str, bias: Tensor | None, rows: Any = None, **options: Any) -> Tensor:
+        out = self.linear(x, name, bias, rows, **options)
         if out.is_meta:
             raise ValueError("The model is on the meta device, so it has no errors to measure: load it.")
         with torch.autocast(x.device.type, enabled=False):

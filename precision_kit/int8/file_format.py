@@ -17,7 +17,7 @@ from precision_kit._files.unpickling import UnsafePickleError
 from precision_kit._files.values import view_key
 from precision_kit.int8.config import Int8Config
 
-VERSION = 1
+VERSION = 2  # Version 1 is the same, without input scales and the kinds of layer that release 0.1 lacked.
 _HEADER_KEY = "precision_kit.int8"
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -92,9 +92,9 @@ def read(reader: FileReader) -> Contents:
 
 
 def _with_header(state: dict[str, Tensor], header: dict[str, Any]) -> Contents:
-    if header["version"] != VERSION:
+    if header["version"] not in range(1, VERSION + 1):
         raise FileError(
-            f"it has format version {header['version']!r}, and this release reads version {VERSION}: "
+            f"it has format version {header['version']!r}, and this release reads up to {VERSION}: "
             "upgrade precision_kit."
         )
     state |= {name: state[first] for name, first in header["aliases"].items()}

@@ -139,11 +139,11 @@ def _linear(x: Tensor, part: _Part, bias: Tensor | None) -> Tensor:
     dtype = part.dtype if part.dtype == x.dtype else None  # After a cast, it need not be the weight's.
     fused = bias if bias is not None and bias.shape == (part.stop - part.start,) else None
     if part.stop - part.start == layer._weight(part.name).shape[-1 if layer._transposed else 0]:
-        out = layer._linear(x, part.name, fused, None, dtype)
+        out = layer._linear(x, part.name, fused, None, dtype=dtype)
     elif layer.int8_config.weight_scale == "row":
-        out = layer._linear(x, part.name, fused, rows, dtype)
+        out = layer._linear(x, part.name, fused, rows, dtype=dtype)
     else:  # Some of the rows would get a scale of their own.
-        out, fused = layer._linear(x, part.name, None, None, dtype)[..., rows].contiguous(), None
+        out, fused = layer._linear(x, part.name, None, None, dtype=dtype)[..., rows].contiguous(), None
     return out if bias is None or fused is not None else out + bias.to(out.dtype)
 
 
@@ -188,7 +188,8 @@ def _in_float(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     result = func(*args, **kwargs)
     writes = isinstance(first, Operand) and name.endswith("_") and not name.endswith("__")
     only_looks = name.startswith("new_") or name.endswith("_like") or name in _LEAD_TO_NO_PRODUCT
-    only_looks |= name in _CASTS and not isinstance(first, Operand)
+    if name in _CASTS:  # `x.to(weight)`, or accelerate's move of an offloaded weight to "meta".
+        only_looks = not isinstance(first, Operand) or not isinstance(result, Tensor) or result.is_meta
     if not (writes or only_looks) and (isinstance(result, (Tensor, tuple, list)) or name == "data_ptr"):
         for part in parts:
             _warn_of_float_use(part.layer._layer_name, part.name, name)

@@ -30,9 +30,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         return
     elif name == "modules_to_save":
         _trainable_copies.add(child)
-    elif (
-        type(parent).__name__ == "ParamWrapper" and isinstance(child, Int8Layer) and child._inference_weights
-    ):
+    elif type(parent).__name__ == "ParamWrapper" and isinstance(child, Int8Layer):
+        if not child._inference_weights or child._parametrizable:
+            return
         # peft adds its update to the weight in each call. Rounded to codes again, a small one would vanish.
         warn_caller(
             "peft's target_parameters needs float weights, so the int8 inference layers that it targets are "

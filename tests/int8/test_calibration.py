@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import precision_kit as pk
@@ -114,6 +115,25 @@ def test_attention_convolutions_and_bypassed_layers_are_calibrated():
     pk.convert_int8_model_to_inference_mode(model, calibrate=lambda model: model(x))
     assert sum(key.endswith("_input_scale") for key in model.state_dict()) == 4
     assert relative_error(model(x), expected) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])  # The second stores its experts transposed.
+def test_stacked_experts_share_the_scales_of_their_input(kind):
+    sizes = {"hidden_size": 70, "intermediate_size": 32, "num_local_experts": 4, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=8, num_attention_heads=1, num_key_value_heads=1, **sizes
+    )
+    experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts
+    (experts.gate_up_proj.data if experts.is_transposed else experts.gate_up_proj.data.mT)[:, :3] /= 60
+    routing, x = (torch.randint(4, (64, 1)), torch.ones(64, 1)), batch().requires_grad_()
+    expected, plain = experts(x, *routing), converted(experts)
+    pk.convert_to_int8(experts)
+    pk.convert_int8_model_to_inference_mode(experts, calibrate=lambda m: m(batch(), *routing))
+    out = experts(x, *routing)
+    assert [key for key in experts.state_dict() if "input_scale" in key] == ["gate_up_proj_input_scale"]
+    assert relative_error(out, expected) * 4 < relative_error(plain(x, *routing), expected)
+    assert relative_error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (out, expected))) < 0.04
+    assert torch.equal(torch.export.export(experts, (x, *routing)).module()(x, *routing), out)
 
 
 def test_bad_calibration_changes_nothing():

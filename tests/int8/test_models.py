@@ -363,9 +363,8 @@ def test_pefts_modules_to_save_train_whole_and_reload(saved, tmp_path):
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("targets", [["v_proj.weight"]])
-def test_pefts_target_parameters_train(inference, targets):
-    base = mixtral().eval()
+def test_pefts_target_parameters_train_a_linear_layer(inference):
+    base, targets = llama().eval(), ["v_proj.weight"]
     pk.convert_to_int8(base)
     if inference:
         pk.convert_int8_model_to_inference_mode(base)

@@ -82,6 +82,7 @@ class Int8Layer(nn.Module):
     _float_class: type[nn.Module]
     _option: str | None = None  # The keyword of `convert_to_int8` that switches this kind on and off.
     _transposed = False  # Whether 2-D weights are stored as (in, out).
+    _parametrizable = False  # Whether an inference layer's weights can be parametrized, as peft does.
     _int8_uses = Use.NONE  # The products with a weight that run in int8 when other code computes them.
 
     _layer_name = ""  # Its name in the model that was converted, for messages.
@@ -133,6 +134,10 @@ class Int8Layer(nn.Module):
             shapes[name] = rows, length
         return shapes
 
+    def _is_calibrated(self, name: str) -> bool:
+        """Whether calibration gives the weight `name` an input scale."""
+        return True
+
     def _float_weight(self, name: str) -> Tensor:
         """A weight of a training layer, as the float class stores it."""
         weight = self._parameters.get(name)
@@ -162,6 +167,7 @@ class Int8Layer(nn.Module):
         name: str,
         bias: Tensor | None,
         rows: slice | None = None,
+        *,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """`x` times the matrix `name`, or some of its rows, plus a bias for those rows.

@@ -21,7 +21,7 @@ from precision_kit._tensors import is_dtensor
 from precision_kit.int8.grouped import int8_grouped_linear, quantize_stack
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import register
-from precision_kit.int8.state_dict import Quantized
+from precision_kit.int8.state_dict import INPUT_SCALE, Quantized
 from precision_kit.int8.weight_view import WeightView
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS
 from precision_kit.kernels.ops import RegisteredOps
@@ -40,6 +40,7 @@ class Int8Experts(Int8Layer):
     """Mixed into a class of stacked experts. Each projection of all the experts is one grouped product."""
 
     _option = "experts"
+    _parametrizable = True
 
     @classmethod
     def _recognises(cls, module: nn.Module) -> bool:
@@ -86,23 +87,28 @@ class Int8Experts(Int8Layer):
             )
         return weight.mT if self.is_transposed else weight
 
-    def _quantized(self) -> dict[str, Quantized]:
+    def _is_calibrated(self, name: str) -> bool:
+        return name != "down_proj"  # Its channels are each expert's own, so one scale cannot suit them all.
+
+    def _quantized(self, input_scales: Mapping[str, Tensor] | None = None) -> dict[str, Quantized]:
         if self._inference_weights:
             return super()._quantized()
-        config, ops = self.int8_config, RegisteredOps(None)
+        config, ops, matrices = self.int8_config, RegisteredOps(None), {}
         with torch.inference_mode(False):  # By the forward pass's own kernels, with no transposed copy.
-            stacks = {name: self._float_stack(name).detach() for name in self._matrix_names(self)}
-            return {
-                name: Quantized(*quantize_stack(ops, s, config), config.rotate) for name, s in stacks.items()
-            }
+            for name in self._matrix_names(self):
+                stack, input_scale = self._float_stack(name).detach(), (input_scales or {}).get(name)
+                codes = quantize_stack(ops, stack if input_scale is None else stack / input_scale, config)
+                matrices[name] = Quantized(*codes, config.rotate, input_scale)
+        return matrices
 
     def _linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
         """Each expert's rows of `x`, which end at `ends`, times its matrix in `name`, plus its bias."""
         if self._inference_weights and not is_parametrized(self, name):
             weight, scale = self._codes(name)
             in_features = self._inference_weights[name].in_features
+            input_scale = self._buffers.get(name + INPUT_SCALE)
         else:
-            weight, scale = self._float_stack(name), None
+            weight, scale, input_scale = self._float_stack(name), None, None
             in_features = weight.shape[2]
         if x.shape[1] != in_features:
             raise ValueError(f"The input of {name} has {x.shape[1]} features: it must have {in_features}.")
@@ -110,10 +116,10 @@ class Int8Experts(Int8Layer):
             raise ValueError(
                 f"The input is on {x.device} and the experts on {weight.device}: move one of them."
             )
-        return int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config)
+        return int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config, input_scale)
 
     def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
-        weight = getattr(self, name).to(torch.float32, copy=True)
+        weight = self._weight(name).to(torch.float32, copy=True)
         out = kernels.grouped_float_matmul(
             x.float(), weight if self.is_transposed else weight.mT, ends, weight.dtype
         )
