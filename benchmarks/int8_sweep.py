@@ -73,10 +73,7 @@ TIMM = {
     **dict.fromkeys(["swin_tiny_patch4_window7_224", "swinv2_tiny_window8_256"], SWIN),
     "beit_base_patch16_224": {**VIT, "embed_dim": 96},
     "vit_base_patch16_siglip_224": {**VIT, "embed_dim": 96},
-    **{
-        name: {"img_size": 32, "num_blocks": 2}
-        for name in ("mixer_s16_224", "resmlp_12_224", "gmlp_ti16_224")
-    },
+    **{name: {"img_size": 32} for name in ("mixer_s16_224", "resmlp_12_224", "gmlp_ti16_224")},
     **{name: {} for name in ("convnext_atto", "convnextv2_atto", "edgenext_xx_small", "efficientnet_b0")},
     **{
         name: {} for name in ("mobilenetv4_conv_small", "pvt_v2_b0", "regnety_002", "resnet10t", "test_nfnet")
@@ -86,7 +83,7 @@ TIMM = {
 TORCHVISION = {
     "SwinTransformer": ([4, 4], 32, [2, 2], [2, 4], [4, 4]),
     "VisionTransformer": (32, 8, 2, 4, 64, 128),
-    **dict.fromkeys(["resnet18", "mobilenet_v3_small", "regnet_x_400mf", "shufflenet_v2_x0_5"], ()),
+    **dict.fromkeys(["resnet18", "mobilenet_v3_small", "convnext_tiny", "shufflenet_v2_x0_5"], ()),
     **dict.fromkeys(["squeezenet1_1", "mnasnet0_5", "swin_v2_t"], ()),
 }
 OPEN_CLIP = {"CLIP": {}, "CustomTextCLIP": {"attentional_pool": True, "attn_pooler_heads": 2}, "CoCa": {}}

@@ -131,7 +131,8 @@ def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None
         _copy_in(view, contents.state)
     reader.check_unchanged()
     disable_fused_paths(root, layers.keys())
-    if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in layers]):
+    in_file = {module for module, names in _modules(view) if names[0] in contents.recipes}
+    if contents.recipes and (extra := [name for name, m in int8_layers(root).items() if m not in in_file]):
         warn_caller(
             f"The file holds {format_names(extra, 3)} in float, and this model runs them in int8, so its "
             "outputs will differ from the saved model's: load into a model that has not been converted."
@@ -159,6 +160,8 @@ def _without_wrappers(contents: Contents, view: ModelNames) -> Contents:
 
 def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) -> dict[nn.Module, _LayerLoad]:
     """Find the layers stored as int8, and take their matrices out of the file's state and the model's."""
+    if not contents.recipes and not any(map(_is_codes, contents.state.values())):
+        raise ValueError("it holds no int8 layer. Load float weights with model.load_state_dict.")
     layers: dict[nn.Module, _LayerLoad] = {}
     parameters = (value for key, value in contents.state.items() if isinstance(state.get(key), nn.Parameter))
     dtypes = collections.Counter(getattr(value, "dtype", None) for value in parameters)
@@ -178,6 +181,9 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
                 "the model. Build the model with the sizes that it was saved with."
             )
         first, *others = (pop_layer(contents.state, _prefix(name), shapes) for name in names)
+        if not first and isinstance(module, Int8Layer) and _holds_floats(contents.state, module, names):
+            # An earlier release left this inference layer in float, say.
+            first, *others = (module._pop_float(contents.state, _prefix(name)) for name in names)
         if not all(_same(first, other) for other in others):
             raise ValueError(f"{format_names(names, 3)} are one layer in the model, and differ in the file.")
         if first:
@@ -194,12 +200,16 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
             for key in (_prefix(name) + matrix for name in names for matrix in shapes):
                 for suffix in ("", *SUFFIXES):
                     state.pop(key + suffix, None)
-    if not layers and not contents.recipes and not any(map(_is_codes, contents.state.values())):
-        raise ValueError("it holds no int8 layer. Load float weights with model.load_state_dict.")
     for module, names in _modules(view):
         if isinstance(module, nn.MultiheadAttention) and module not in layers and module.out_proj in layers:
             raise ValueError(f"it holds {_prefix(names[0])}out_proj as int8, in a float attention layer.")
     return layers
+
+
+def _holds_floats(state: dict[str, Any], layer: Int8Layer, names: list[str]) -> bool:
+    """Whether `layer` is an inference layer, and `state` has all of its weights in float."""
+    values = [state.get(_prefix(name) + matrix) for name in names for matrix in layer._inference_weights]
+    return bool(values) and all(isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES for value in values)
 
 
 def _is_codes(value: object) -> bool:

@@ -37,4 +37,31 @@ def converted(dtype=torch.float32):
     return model
 
 
+class OwnForward(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+class RawWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.in_proj_weight = nn.Parameter(torch.randn(12, 12) / 3)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.in_proj_weight)
+
+
+class NewKindsModel(nn.Module):
+    """The model of tests/data/int8-new-kinds. Release 0.1 converted only `plain`, and version 2 holds all."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.own, self.raw = nn.Conv1d(3, 12, 2, 2), OwnForward(12, 12, False), RawWeight()
+        self.bypassed, self.plain = nn.Linear(12, 12, False), nn.Linear(12, 12)
+
+    def forward(self, x):
+        return self.plain(nn.functional.linear(self.raw(self.own(self.patches(x).mT)), self.bypassed.weight))
+
+
+SIGNAL = torch.arange(48.0).sin().view(2, 3, 8)
 TOKENS = torch.arange(15).view(3, 5) * 7 % 11

@@ -123,7 +123,7 @@ def test_stacked_experts_share_the_scales_of_their_input(kind):
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=8, num_attention_heads=1, num_key_value_heads=1, **sizes
     )
-    experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts
+    experts = transformers.AutoModel.from_config(config, experts_implementation="eager").layers[0].mlp.experts
     (experts.gate_up_proj.data if experts.is_transposed else experts.gate_up_proj.data.mT)[:, :3] /= 60
     routing, x = (torch.randint(4, (64, 1)), torch.ones(64, 1)), batch().requires_grad_()
     expected, plain = experts(x, *routing), converted(experts)

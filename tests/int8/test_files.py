@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import hashlib
 import json
@@ -10,10 +11,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import precision_kit as pk
 from tests.helpers import ROOT, llm_int8, relative_error
-from tests.int8.format_model import TOKENS, FormatModel, converted
+from tests.int8.format_model import SIGNAL, TOKENS, FormatModel, NewKindsModel, converted
 
 VERSION_1 = ROOT / "tests/data/int8_v1.safetensors"
 VERSION_1_FLOAT = ROOT / "tests/data/int8_v1_float.safetensors"  # The weights before, and the output after.
+NEW_KINDS = ROOT / "tests/data/int8-new-kinds"  # Release 0.1 wrote the files named v1.
 
 
 @pytest.fixture
@@ -122,6 +124,47 @@ def test_the_version_1_file_keeps_its_meaning():
     )
 
 
+def stored_output(version):
+    return safetensors.torch.load_file(NEW_KINDS / f"{version}_output.safetensors")["out"]
+
+
+def test_the_version_2_file_keeps_its_meaning():
+    with torch.device("meta"):
+        model = NewKindsModel()
+    pk.load_int8(model, NEW_KINDS / "v2.safetensors")
+    assert sum(key.endswith("_input_scale") for key in model.state_dict()) == 5
+    assert relative_error(model(SIGNAL), stored_output("v2")) < 0.005  # A code may round the other way.
+    namespace = {}
+    exec((ROOT / "docs/int8-format.md").read_text().split("```python\n")[1].split("```")[0], namespace)
+    matrix = torch.from_numpy(namespace["read_matrix"](NEW_KINDS / "v2.safetensors", "patches"))
+    assert relative_error(matrix, model.patches.weight.flatten(1)) < 1e-6
+
+
+def new_kinds_model(form):
+    with torch.device("meta" if "meta" in form else "cpu"):
+        model = NewKindsModel()
+    if form != "float":
+        pk.convert_to_int8(model)
+    return pk.convert_int8_model_to_inference_mode(model) if "inference" in form else model
+
+
+@pytest.mark.parametrize("form", ["float", "training", "inference", "meta inference"])
+@pytest.mark.parametrize("name", ["v1.safetensors", "v1_state_dict.pt"])
+def test_old_files_load_where_their_float_layers_now_convert(form, name):
+    model, told = new_kinds_model(form), name == "v1.safetensors" and form != "float"
+    with pytest.warns(UserWarning, match="own, raw, bypassed in float") if told else contextlib.nullcontext():
+        pk.load_int8(model, NEW_KINDS / name)
+    assert relative_error(model(SIGNAL), stored_output("v1")) < (0.005 if form == "float" else 0.02)
+
+
+@pytest.mark.parametrize("form", ["training", "inference"])
+def test_old_state_dicts_and_checkpoints_load_there_too(form):
+    models = new_kinds_model(form), new_kinds_model(form)
+    models[0].load_state_dict(torch.load(NEW_KINDS / "v1_state_dict.pt"))
+    pk.load_checkpoint(NEW_KINDS / "v1_checkpoint.pt", model=models[1])
+    assert all(relative_error(model(SIGNAL), stored_output("v1")) < 0.02 for model in models)
+
+
 def test_the_stored_file_with_checksums_is_verified(path):
     data = (ROOT / "tests/data/int8_v1_checksums.safetensors").read_bytes()
     path.write_bytes(data)
@@ -163,7 +206,7 @@ DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-10]),
     "truncated, damaged": lambda path: path.write_bytes(path.read_bytes()[:100]),
     "is empty": lambda path: path.write_bytes(b""),
-    "version 2.*upgrade": edited(lambda t, h: (h.clear(), h.update(version=2))),
+    "version 3.*upgrade": edited(lambda t, h: (h.clear(), h.update(version=3))),
     "down.weight_scale is missing.*scales": edited(lambda t, h: t.pop("down.weight_scale")),
     "down.weight_rotation is missing": edited(lambda t, h: t.pop("down.weight_rotation")),
     "weight_rotation is 128": edited(lambda t, h: t["down.weight_rotation"].fill_(128)),
