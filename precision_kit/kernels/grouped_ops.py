@@ -42,32 +42,39 @@ def _quantize_columns_fake(
     x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
     dtype: torch.dtype, backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    if scale is not None:
-        _check_dequantize(x, scale, length, dtype)
-    else:
-        _check_values(x)
-        if x.shape[1] != length:
-            raise ValueError(f"length is {length}, but the rows have {x.shape[1]} values.")
-    codes = x.new_empty(groups * length, padded(_group_size(x.shape[0], groups)), dtype=torch.int8)
-    return codes, x.new_empty(groups * length, dtype=torch.float32)
+    width = _columns_width(x, scale, groups, length, dtype)
+    return x.new_zeros(groups * length, width, dtype=torch.int8), x.new_zeros(
+        groups * length, dtype=torch.float32
+    )
 
 
 def _quantize_columns(
     x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
     dtype: torch.dtype, backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    arguments = x, scale, groups, length, rotate, per_tensor, dtype
-    codes, new_scale = _quantize_columns_fake(*arguments)
-    if not x.numel():
-        return codes, new_scale.zero_()
-    del codes, new_scale
-    return backend_for(x.device, backend).quantize_columns(*arguments)
+    _columns_width(x, scale, groups, length, dtype)
+    run = backend_for(x.device, backend).quantize_columns if x.numel() else _quantize_columns_fake
+    return run(x, scale, groups, length, rotate, per_tensor, dtype)
 
 
-def _grouped_matmul_fake(
+def _columns_width(x: Tensor, scale: Tensor | None, groups: int, length: int, dtype: torch.dtype) -> int:
+    """Check the arguments of `quantize_columns`, and return the width of its codes."""
+    if scale is not None:
+        _check_dequantize(x, scale, length, dtype)
+    else:
+        _check_values(x)
+        if x.shape[1] != length:
+            raise ValueError(f"length is {length}, but the rows have {x.shape[1]} values.")
+    return padded(_group_size(x.shape[0], groups))
+
+
+# Each of the next three checks the arguments of a product, and returns the shape of its result.
+
+
+def _matmul_shape(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
-    out_dtype: torch.dtype, backend: str | None = None,
-) -> Tensor:  # fmt: skip
+    out_dtype: torch.dtype,
+) -> tuple[int, ...]:  # fmt: skip
     _check_matmul(a, a_scale, b, b_scale, bias, out_dtype)
     _check_ends(ends, a)
     if not 0 < a.shape[1] <= MAX_INT32_TERMS:
@@ -75,22 +82,10 @@ def _grouped_matmul_fake(
             f"A grouped product sums 1 to {MAX_INT32_TERMS} terms, not {a.shape[1]}: "
             "leave these experts in float."
         )
-    return a.new_empty(a.shape[0], _group_size(b.shape[0], ends.shape[0]), dtype=out_dtype)
+    return a.shape[0], _group_size(b.shape[0], ends.shape[0])
 
 
-def _grouped_matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
-    out_dtype: torch.dtype, backend: str | None = None,
-) -> Tensor:  # fmt: skip
-    arguments = a, a_scale, b, b_scale, bias, ends, out_dtype
-    if not _grouped_matmul_fake(*arguments).numel():
-        return _grouped_matmul_fake(*arguments)
-    return backend_for(a.device, backend).grouped_matmul(*arguments)
-
-
-def _grouped_float_matmul_fake(
-    a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype, backend: str | None = None
-) -> Tensor:
+def _float_matmul_shape(a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype) -> tuple[int, ...]:
     _check_floats(a, b, out_dtype, same=True)
     _check_ends(ends, a, b)
     if a.dim() != 2 or b.dim() != 3 or b.shape[:2] != (ends.shape[0], a.shape[1]):
@@ -98,14 +93,47 @@ def _grouped_float_matmul_fake(
             f"Cannot multiply {tuple(a.shape)} by {tuple(b.shape)} in {ends.shape[0]} groups: "
             "they must be (rows, k) and (groups, k, n)."
         )
-    return a.new_empty(a.shape[0], b.shape[2], dtype=out_dtype)
+    return a.shape[0], b.shape[2]
+
+
+def _outer_shape(
+    a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, out_dtype: torch.dtype
+) -> tuple[int, ...]:
+    _check_floats(a, b, out_dtype, same=not int8)
+    _check_ends(ends, a, b)
+    if a.dim() != 2 or b.dim() != 2 or a.shape[0] != b.shape[0]:
+        raise ValueError(f"{tuple(a.shape)} and {tuple(b.shape)} must be matrices with equally many rows.")
+    return ends.shape[0], a.shape[1], b.shape[1]
+
+
+def _grouped_matmul_fake(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+    out_dtype: torch.dtype, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    return a.new_empty(_matmul_shape(a, a_scale, b, b_scale, bias, ends, out_dtype), dtype=out_dtype)
+
+
+def _grouped_matmul(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+    out_dtype: torch.dtype, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    shape = _matmul_shape(a, a_scale, b, b_scale, bias, ends, out_dtype)
+    if 0 in shape or not a.numel():
+        return a.new_zeros(shape, dtype=out_dtype)
+    return backend_for(a.device, backend).grouped_matmul(a, a_scale, b, b_scale, bias, ends, out_dtype)
+
+
+def _grouped_float_matmul_fake(
+    a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype, backend: str | None = None
+) -> Tensor:
+    return a.new_empty(_float_matmul_shape(a, b, ends, out_dtype), dtype=out_dtype)
 
 
 def _grouped_float_matmul(
     a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype, backend: str | None = None
 ) -> Tensor:
-    shape = _grouped_float_matmul_fake(a, b, ends, out_dtype).shape
-    if not a.numel() or not b.numel():
+    shape = _float_matmul_shape(a, b, ends, out_dtype)
+    if 0 in shape or not a.numel():
         return a.new_zeros(shape, dtype=out_dtype)
     return backend_for(a.device, backend).grouped_float_matmul(a, b, ends, out_dtype)
 
@@ -114,22 +142,17 @@ def _grouped_outer_fake(
     a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, out_dtype: torch.dtype,
     backend: str | None = None,
 ) -> Tensor:  # fmt: skip
-    _check_floats(a, b, out_dtype, same=not int8)
-    _check_ends(ends, a, b)
-    if a.dim() != 2 or b.dim() != 2 or a.shape[0] != b.shape[0]:
-        raise ValueError(f"{tuple(a.shape)} and {tuple(b.shape)} must be matrices with equally many rows.")
-    return a.new_empty(ends.shape[0], a.shape[1], b.shape[1], dtype=out_dtype)
+    return a.new_empty(_outer_shape(a, b, ends, int8, rotate, out_dtype), dtype=out_dtype)
 
 
 def _grouped_outer(
     a: Tensor, b: Tensor, ends: Tensor, int8: bool, rotate: bool, out_dtype: torch.dtype,
     backend: str | None = None,
 ) -> Tensor:  # fmt: skip
-    arguments = a, b, ends, int8, rotate, out_dtype
-    shape = _grouped_outer_fake(*arguments).shape
-    if not a.numel() or not shape.numel():
+    shape = _outer_shape(a, b, ends, int8, rotate, out_dtype)
+    if 0 in shape or not a.numel():
         return a.new_zeros(shape, dtype=out_dtype)
-    return backend_for(a.device, backend).grouped_outer(*arguments)
+    return backend_for(a.device, backend).grouped_outer(a, b, ends, int8, rotate, out_dtype)
 
 
 quantize_columns = _define("quantize_columns", _quantize_columns, _quantize_columns_fake)

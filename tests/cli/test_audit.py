@@ -12,6 +12,7 @@ from tests.kernels.backends import launcher_on
 pytest.importorskip("triton")
 
 KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish"
+KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_float"
 
 
 # Every architecture and every dtype, in 7 of the 18 pairs that the command takes by default.

@@ -154,6 +154,38 @@ def test_every_backend_and_its_plans(backend_device, family, recipe):
     assert torch.equal(pk.convert_int8_model_to_inference_mode(experts)(x, index, weights), first[0])
 
 
+@pytest.mark.parametrize("count", [4, 64])
+def test_the_launches_do_not_depend_on_the_number_of_experts(count):
+    pytest.importorskip("triton")
+    from precision_kit.kernels.triton.compile_only import compile_only
+
+    experts, (x, index, weights) = experts_of("mixtral", num_local_experts=count).bfloat16(), routed(8)
+    pk.convert_to_int8(experts)
+    with compile_only(90) as launches, pk.int8_backend("triton"):
+        results(experts, x.bfloat16(), index % count, weights)
+    forward, backward = (
+        "quantize_rows quantize_rows grouped_gemm",
+        "columns quantize_rows grouped_gemm outer_float",
+    )
+    names = " ".join(launch.kernel.removesuffix("_kernel") for launch in launches)
+    assert names == f"{forward} {forward} {backward} {backward}"
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_follows_the_routing():
+    if pk.int8_backend_for("cuda") != "triton":
+        pytest.skip("needs the Triton backend")
+    experts, inputs = for_inference(experts_of("mixtral").cuda()), routed(device="cuda")
+    experts(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = experts(*inputs)
+    for old, new in zip(inputs, routed(device="cuda"), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert torch.equal(out, experts(*inputs))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_in_16_bits(device, dtype, autocast):

@@ -201,3 +201,41 @@ def test_nothing_is_checked_or_tuned_during_graph_capture(gpu, monkeypatch):
     assert gpu.timed == 0
     multiply(backend, gpu.device)
     assert gpu.timed == len(tiles.gemm_candidates(90, 2, 32, 32, 64, False)) + 1
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [("quantize_columns", "quantize_columns"), ("grouped_matmul", "matmul"),
+     ("grouped_float_matmul", "float_matmul"), ("grouped_outer", "outer")],
+)  # fmt: skip
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_grouped_kernel_is_checked_once(gpu, monkeypatch, op, kernel):
+    from precision_kit.kernels.triton import grouped
+
+    x, ends = (
+        torch.randn(6, 20, device=gpu.device),
+        torch.tensor([2, 5], dtype=torch.int32, device=gpu.device),
+    )
+    arguments = {
+        "quantize_columns": (x, None, 2, 20, False, False),
+        "grouped_matmul": (*oracle.operands(40, 8, 64, gpu.device), ends),
+        "grouped_float_matmul": (x, torch.randn(2, 20, 3, device=gpu.device), ends),
+        "grouped_outer": (x, x, ends, False, False),
+    }[op] + (torch.float32,)
+    plain = getattr(reference.ReferenceBackend(), op)
+
+    def run(backend):
+        torch.testing.assert_close(getattr(backend, op)(*arguments), plain(*arguments))
+
+    backend = gpu.backend(auto=False)
+    run(backend)
+    with monkeypatch.context() as patch:
+        patch.delattr(tuning, "verdict_of")
+        run(backend)
+
+    monkeypatch.setattr(grouped, kernel, lambda launcher, *arguments, **tile: plain(*arguments))
+    corrupt(monkeypatch, grouped, kernel)
+    with pytest.warns(RuntimeWarning, match=f"{op} failed its check.*MismatchError"):
+        run(gpu.backend(auto=True))
+    with pytest.raises(RuntimeError, match="MismatchError"):
+        run(gpu.backend(auto=False))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from precision_kit import kernels
-from precision_kit.kernels import tiles
+from precision_kit.kernels import cublas, tiles
 from tests.kernels import oracle
 from tests.kernels.backends import every_dtype, launcher_on
 
@@ -136,6 +136,21 @@ def test_a_group_whose_sum_passes_int32(backend_device, monkeypatch):
     ones = torch.ones(rows, 2, device=backend_device)
     out = kernels.grouped_outer(ones, ones, groups_of([rows], backend_device)[0], True, False, torch.float32)
     torch.testing.assert_close(out, torch.full_like(out, rows), rtol=1e-6, atol=0)
+
+
+def test_without_triton_a_capture_is_refused(monkeypatch):
+    monkeypatch.setattr("precision_kit.kernels.reference.is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="CUDA graph cannot capture"):
+        kernels.grouped_matmul(*oracle.operands(2, 4, 64, "cpu"), groups_of([1, 1], "cpu")[0], torch.float32)
+
+
+@pytest.mark.cuda
+def test_without_triton_a_gpu_warns_of_the_loop():
+    cublas._warn_of_the_loop.cache_clear()
+    with kernels.int8_backend("cublas"), pytest.warns(RuntimeWarning, match="one expert at a time"):
+        kernels.grouped_matmul(
+            *oracle.operands(2, 4, 64, "cuda"), groups_of([1, 1], "cuda")[0], torch.float32
+        )
 
 
 def test_no_rows():

@@ -29,6 +29,8 @@ from precision_kit.kernels.triton.two_pass import _TRITON_DTYPES, _load
 
 _MAX_INT32_TERMS = tl.constexpr(arithmetic.MAX_INT32_TERMS)
 _MIN_SCALE = tl.constexpr(arithmetic.MIN_SCALE)
+# Unless it is told that it may use them all, the assembler spills a few bytes on sm_8x to fit more programs.
+_MAX_REGISTERS = 255
 
 
 def lanes_for(groups: int) -> int:
@@ -172,6 +174,7 @@ def float_matmul(
     launcher.launch(
         grouped_float_kernel, _programs(m, n, groups, tile),
         a, b, out, ends, groups, m, n, k, *b.stride(), *tile[:3], lanes_for(groups), **_options(tile),
+        maxnreg=_MAX_REGISTERS if a.dtype == torch.float32 else None,
     )  # fmt: skip
     return out
 
@@ -236,8 +239,7 @@ def _columns(
         x, x_scale, scale.view(torch.int32) if ends is None else ends,
         scale if shared_scale is None else shared_scale, codes, scale,
         groups, m, n, x.stride(0), size, int(rotate), int(shared_scale is not None), _TRITON_DTYPES[dtype],
-        num_warps=4, num_stages=3, enable_fp_fusion=False,
-        maxnreg=255,  # Left to itself, the assembler spills a few bytes on sm_8x to fit a third program.
+        num_warps=4, num_stages=3, enable_fp_fusion=False, maxnreg=_MAX_REGISTERS,
     )  # fmt: skip
     return codes, scale
 
