@@ -13,16 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, cdiv, padded
+from precision_kit.kernels.arithmetic import BLOCK, cdiv, padded, scaled_dtype
 from precision_kit.kernels.protocol import Codes, CodesBothWays
 from precision_kit.kernels.triton.common import (
     absmax_bits,
     device_function,
-    multiply,
-    multiply_both_ways,
+    multiply_parts,
     narrow,
     rotation_for,
     scale_and_inverse,
+    split,
     to_codes,
     widen,
 )
@@ -43,10 +43,13 @@ def _program_range(program, rows, length, span):
 
 @device_function
 def _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE: tl.constexpr):
-    """A 64 x 64 tile of values. With `x_scale`, each column of `x` holds codes, which `undo` rotates back."""
+    """A 64 x 64 tile of values, each column times its `x_scale`. `undo` rotates columns of codes back."""
     source, live = x + row[:, None] * row_stride + column[None, :] * column_stride, column < length
     if x_scale is None:
         tile = tl.load(source, mask=(row < rows)[:, None] & live[None, :], other=0.0)
+    elif x.dtype.element_ty != tl.int8:
+        values = widen(tl.load(source, mask=(row < rows)[:, None] & live[None, :], other=0.0))
+        tile = narrow(values * tl.load(x_scale + column, mask=live, other=0.0)[None, :], DTYPE)
     else:  # The padding is read too, because the rotation has spread values into it.
         values = tl.dot(undo, tl.load(source, mask=live[None, :], other=0).to(tl.float16))
         values *= tl.load(x_scale + column, mask=live, other=0.0)[None, :]
@@ -73,12 +76,11 @@ def absmax_kernel(
     for step in range(steps):
         column = start + step * 64 + tl.arange(0, 64)
         tile = _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE)
+        parts = split(tile)
+        largest = tl.maximum(largest, absmax_bits(multiply_parts(parts, matrix, False)))
         if BOTH:
-            along, across = multiply_both_ways(tile, matrix)
+            across = multiply_parts(parts, matrix, True)
             tl.atomic_max(absmax + rows + column, absmax_bits(across), mask=column < length, sem="relaxed")
-        else:
-            along = multiply(tile, matrix)
-        largest = tl.maximum(largest, absmax_bits(along))
         if partial_sums is not None:
             total += tl.sum(widen(tile), axis=1)
     if per_row != 0:
@@ -112,8 +114,12 @@ def codes_kernel(
     for step in range(steps):
         column = start + step * 64 + tl.arange(0, 64)
         tile = _load(x, x_scale, row, column, rows, length, row_stride, column_stride, undo, DTYPE)
+        parts = split(tile)
+        along = multiply_parts(parts, matrix, False)
+        # Each product is stored before the next is made, or fp32 would not fit in the registers.
+        tl.store(codes + column[None, :], to_codes(along, inverse), mask=(row < rows)[:, None])
         if BOTH:
-            along, across = multiply_both_ways(tile, matrix)
+            across = multiply_parts(parts, matrix, True)
             live = column < length
             across_scale, across_inverse = scale_and_inverse(
                 tl.load(absmax + rows + column, mask=live, other=0)
@@ -121,9 +127,6 @@ def codes_kernel(
             tl.store(column_scale + column, across_scale, mask=live & (program % tl.cdiv(rows, 64) == 0))
             target = column_codes + column[:, None] * tl.cdiv(rows, 64) * 64 + row[None, :]
             tl.store(target, to_codes(across, across_inverse), mask=live[:, None])
-        else:
-            along = multiply(tile, matrix)
-        tl.store(codes + column[None, :], to_codes(along, inverse), mask=(row < rows)[:, None])
 
 
 def _empty_codes(launcher: Launcher, rows: int, length: int) -> Codes:
@@ -154,9 +157,12 @@ def _run(
     return by_row, by_column, total
 
 
-def quantize(launcher: Launcher, x: Tensor, rotate: bool, per_tensor: bool) -> Codes:
+def quantize(
+    launcher: Launcher, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None
+) -> Codes:
     """`Ops.quantize`, for an `x` of any strides."""
-    return _run(launcher, x, None, x.dtype, rotate, per_tensor=per_tensor)[0]
+    dtype = x.dtype if input_scale is None else scaled_dtype(x.dtype)
+    return _run(launcher, x, input_scale, dtype, rotate, per_tensor=per_tensor)[0]
 
 
 def quantize_both(launcher: Launcher, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
