@@ -113,9 +113,8 @@ def main() -> None:
     model = build_model().to(device)
     say(f"In int8:\n{pk.convert_to_int8(model)}")
     int8_loss = train(model, windows, steps)
-    say(
-        f"Held-out loss: {float_loss:.4f} in float, {int8_loss:.4f} in int8 ({int8_loss / float_loss - 1:+.2%})."
-    )
+    change = int8_loss / float_loss - 1
+    say(f"Held-out loss: {float_loss:.4f} in float, {int8_loss:.4f} in int8 ({change:+.2%}).")
     dist.destroy_process_group()
 
 

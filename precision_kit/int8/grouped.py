@@ -32,8 +32,9 @@ class _Backward(NamedTuple):
 
 
 def int8_grouped_linear(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor, config: Int8Config
-) -> Tensor:
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor,
+    input_scale: Tensor | None, config: Int8Config,
+) -> Tensor:  # fmt: skip
     """Return `F.linear(x[group i], weight[i], bias[i])` for each group of rows, computed in int8.
 
     Args:
@@ -42,45 +43,37 @@ def int8_grouped_linear(
         scale: The scales of a weight that is quantized already.
         bias: (groups, out), or None.
         ends: The row at which each group ends, as int32. Rows after the last give zeros.
+        input_scale: For calibrated codes, the factor of each channel of `x`.
         config: The recipe.
     """
-    dtype = _autocast_dtype(x) or x.dtype
+    tensors, dtype = (x, weight, scale, bias, ends, input_scale), _autocast_dtype(x) or x.dtype
     if is_exporting():
-        recipe = (
-            config.rotate,
-            config.grad_input,
-            config.grad_weight,
-            config.weight_scale,
-            config.save_int8_input,
-        )
-        return torch.ops.precision_kit.grouped_linear(x, weight, scale, bias, ends, dtype, *recipe)
-    return _output(x, weight, scale, bias, ends, _Forward(config, dtype))
+        recipe = config.grad_input, config.grad_weight, config.weight_scale, config.save_int8_input
+        return torch.ops.precision_kit.grouped_linear(*tensors, dtype, config.rotate, *recipe)
+    return _output(tensors, config, dtype)
 
 
-def _output(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor, call: _Forward
-) -> Tensor:
+def _output(tensors: tuple[Any, ...], config: Int8Config, dtype: torch.dtype) -> Tensor:
     if inside_func_transform() or inside_forward_ad():
-        _refuse_transforms(x, weight, bias)
-    tensors, backend = (x, weight, scale, bias, ends), kernels.chosen_backend()
+        _refuse_transforms(*tensors)
+    backend = kernels.chosen_backend()
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        keep = weight.requires_grad and call.config.save_int8_input
-        return _GroupedLinear.apply(*tensors, _Forward(call.config, call.dtype, keep), backend)
-    return kernels.run(_forward, tensors, call, backend)[0]
+        keep_input_codes = tensors[1].requires_grad and config.save_int8_input
+        return _GroupedLinear.apply(*tensors, _Forward(config, dtype, keep_input_codes), backend)
+    return kernels.run(_forward, tensors, _Forward(config, dtype), backend)[0]
 
 
-def _exported_output(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor, dtype: torch.dtype,
-    *recipe: Any,
-) -> Tensor:  # fmt: skip
-    return _output(x, weight, scale, bias, ends, _Forward(Int8Config(*recipe), dtype))
+def _exported_output(*arguments: Any) -> Tensor:
+    tensors, (dtype, *recipe) = arguments[:6], arguments[6:]
+    return _output(tensors, Int8Config(*recipe), dtype)
 
 
 # torch.export keeps only the forward pass of an autograd function. It keeps this op whole, gradients and all.
 _library = torch.library.Library("precision_kit", "FRAGMENT")
 _library.define(
-    "grouped_linear(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor ends, ScalarType dtype, "
-    "bool rotate, bool grad_input, bool grad_weight, str weight_scale, bool save_int8_input) -> Tensor",
+    "grouped_linear(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor ends, Tensor? input_scale, "
+    "ScalarType dtype, bool rotate, bool grad_input, bool grad_weight, str weight_scale, "
+    "bool save_int8_input) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.impl("grouped_linear", _exported_output, "CompositeImplicitAutograd")
@@ -97,10 +90,10 @@ def quantize_stack(ops: Ops, stack: Tensor, config: Int8Config) -> tuple[Tensor,
 
 def _forward(
     ops: Ops, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor,
-    call: _Forward,
+    input_scale: Tensor | None, call: _Forward,
 ) -> Results:  # fmt: skip
     """Return the output, and then the input's codes and scales if they are to be kept."""
-    x_codes = ops.quantize(x, call.config.rotate, False)
+    x_codes = ops.quantize(x, call.config.rotate, False, input_scale)
     codes = quantize_stack(ops, weight, call.config) if scale is None else (weight, scale)
     out = ops.grouped_matmul(*x_codes, *codes, None if bias is None else bias.flatten(), ends, call.dtype)
     return out, *(x_codes if call.keep_input_codes else (None, None))
@@ -142,13 +135,17 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor,
-        call: _Forward, backend: str | None,
+        input_scale: Tensor | None, call: _Forward, backend: str | None,
     ) -> Tensor:  # fmt: skip
         needs_input, needs_weight = ctx.needs_input_grad[:2]
-        out, kept_x, x_scale = kernels.run(_forward, (x, weight, scale, bias, ends), call, backend)
+        out, kept_x, x_scale = kernels.run(
+            _forward, (x, weight, scale, bias, ends, input_scale), call, backend
+        )
         if needs_weight and kept_x is None:
             kept_x = x if x.dtype == out.dtype else x.to(out.dtype)
-        ctx.save_for_backward(ends, kept_x, x_scale, *((weight, scale) if needs_input else (None, None)))
+        ctx.save_for_backward(
+            ends, input_scale, kept_x, x_scale, *((weight, scale) if needs_input else (None, None))
+        )
         transposed = weight.stride(-2) < weight.stride(-1)
         ctx.call, ctx.backend = _Backward(call.config, x.shape[1], x.dtype, weight.dtype, transposed), backend
         return out
@@ -160,10 +157,12 @@ class _GroupedLinear(torch.autograd.Function):
                 "int8 experts have no second derivative, so create_graph=True cannot pass through them. "
                 "Leave them in float: convert_to_int8(model, experts=False)."
             )
-        ends, x, x_scale, weight, scale = ctx.saved_tensors  # Each is None if no gradient needs it.
+        ends, input_scale, x, x_scale, weight, scale = ctx.saved_tensors  # None if no gradient needs it.
         grad, grad_input, grad_weight, grad_bias = grad.contiguous(), None, None, None
         if weight is not None:
             (grad_input,) = kernels.run(_input_gradient, (grad, weight, scale, ends), ctx.call, ctx.backend)
+            if input_scale is not None:
+                grad_input.mul_(input_scale)
         if x is not None:
             (grad_weight,) = kernels.run(_weight_gradient, (grad, x, x_scale, ends), ctx.call, ctx.backend)
         if ctx.needs_input_grad[3]:
@@ -172,4 +171,4 @@ class _GroupedLinear(torch.autograd.Function):
             grad_bias = kernels.grouped_outer(grad, ones, ends, False, False, torch.float32, ctx.backend)[
                 ..., 0
             ]
-        return grad_input, grad_weight, None, grad_bias, None, None, None
+        return grad_input, grad_weight, None, grad_bias, None, None, None, None

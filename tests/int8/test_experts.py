@@ -304,6 +304,29 @@ def test_copies_state_dicts_and_the_way_back(family):
     assert all(error(value, original.state_dict()[key]) < 0.01 for key, value in experts.state_dict().items())
 
 
+@both_layouts
+def test_calibration_tames_large_channels(family, tmp_path):
+    original, (x, index, weights) = experts_of(family), routed(200)
+    x[:, 5] *= 30
+    original.gate_up_proj.data.select(1 if original.is_transposed else 2, 5).div_(30)
+    expected = exact_results(original, x, index, weights)
+    plain, calibrated = for_inference(copy.deepcopy(original)), copy.deepcopy(original)
+    pk.convert_to_int8(calibrated)
+    pk.convert_int8_model_to_inference_mode(
+        calibrated, calibrate=lambda m: m(x[:50], index[:50], weights[:50])
+    )
+    out, grad = results(calibrated, x, index, weights)[:2]
+    assert error(out, expected[0]) < 0.6 * error(plain(x, index, weights), expected[0])
+    assert error(grad, expected[1]) < 0.035 and error(grad[:, 5], expected[1][:, 5]) < 0.2
+    pk.save_int8(calibrated, tmp_path / "experts.safetensors")
+    assert torch.equal(pk.load_int8(original, tmp_path / "experts.safetensors")(x, index, weights), out)
+
+
+def test_a_function_written_for_linear_layers_leaves_them_in_float():
+    report = pk.convert_to_int8(build("mixtral"), include=lambda layer, name: layer.in_features >= 64)
+    assert "in_features" in report.skipped["model.layers.0.mlp.experts"]
+
+
 def test_a_file_with_float_experts_still_loads(tmp_path):
     model = for_inference(build("mixtral"), experts=False)
     pk.save_int8(model, tmp_path / "model.safetensors")
@@ -316,6 +339,7 @@ def test_a_file_with_float_experts_still_loads(tmp_path):
 
 
 @both_layouts
+@pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
 @pytest.mark.parametrize("convert", [pk.convert_to_int8, for_inference])
 def test_peft_trains_their_adapters(family, convert):
     config = peft.LoraConfig(

@@ -21,7 +21,7 @@ from precision_kit._tensors import is_dtensor
 from precision_kit.int8.grouped import int8_grouped_linear, quantize_stack
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import register
-from precision_kit.int8.state_dict import Quantized
+from precision_kit.int8.state_dict import INPUT_SCALE, Quantized
 from precision_kit.int8.weight_view import WeightView
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS
 from precision_kit.kernels.ops import RegisteredOps
@@ -86,9 +86,9 @@ class Int8Experts(Int8Layer):
             )
         return weight.mT if self.is_transposed else weight
 
-    def _quantized(self) -> dict[str, Quantized]:
-        if self._inference_weights:
-            return super()._quantized()
+    def _quantized(self, input_scales: Mapping[str, Tensor] | None = None) -> dict[str, Quantized]:
+        if self._inference_weights or input_scales:
+            return super()._quantized(input_scales)
         config, ops = self.int8_config, RegisteredOps(None)
         with torch.inference_mode(False):  # By the forward pass's own kernels, with no transposed copy.
             stacks = {name: self._float_stack(name).detach() for name in self._matrix_names(self)}
@@ -96,13 +96,15 @@ class Int8Experts(Int8Layer):
                 name: Quantized(*quantize_stack(ops, s, config), config.rotate) for name, s in stacks.items()
             }
 
-    def _linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
+    def _linear(
+        self, x: Tensor, name: str, bias: Tensor | None, ends: Any = None, dtype: Any = None
+    ) -> Tensor:
         """Each expert's rows of `x`, which end at `ends`, times its matrix in `name`, plus its bias."""
         if self._inference_weights and not is_parametrized(self, name):
-            weight, scale = self._codes(name)
+            (weight, scale), input_scale = self._codes(name), self._buffers.get(name + INPUT_SCALE)
             in_features = self._inference_weights[name].in_features
         else:
-            weight, scale = self._float_stack(name), None
+            weight, scale, input_scale = self._float_stack(name), None, None
             in_features = weight.shape[2]
         if x.shape[1] != in_features:
             raise ValueError(f"The input of {name} has {x.shape[1]} features: it must have {in_features}.")
@@ -110,10 +112,11 @@ class Int8Experts(Int8Layer):
             raise ValueError(
                 f"The input is on {x.device} and the experts on {weight.device}: move one of them."
             )
-        return int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config)
+        return int8_grouped_linear(x, weight, scale, bias, ends, input_scale, self.int8_config)
 
     def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
-        weight = getattr(self, name).to(torch.float32, copy=True)
+        dequantized = self._inference_weights and not is_parametrized(self, name)
+        weight = (self._dequantize(name) if dequantized else self._float_weight(name)).float()
         out = kernels.grouped_float_matmul(
             x.float(), weight if self.is_transposed else weight.mT, ends, weight.dtype
         )
@@ -160,7 +163,7 @@ class Int8Experts(Int8Layer):
     def _weights_for(self, caller: FrameType) -> dict[str, Any]:
         """The read-only weights, if the caller is peft. Other code would try to move or shard them."""
         is_peft = caller.f_globals.get("__name__", "").startswith("peft.")
-        return {name: getattr(self, name) for name in self._inference_weights} if is_peft else {}
+        return {name: self._weight(name) for name in self._inference_weights} if is_peft else {}
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return itertools.chain(self._weights_for(sys._getframe(1)).values(), super().parameters(recurse))
