@@ -32,9 +32,14 @@ class _Backward(NamedTuple):
 
 
 def int8_grouped_linear(
-    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor,
-    input_scale: Tensor | None, config: Int8Config,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    ends: Tensor,
+    config: Int8Config,
+    input_scale: Tensor | None = None,
+) -> Tensor:
     """Return `F.linear(x[group i], weight[i], bias[i])` for each group of rows, computed in int8.
 
     Args:
@@ -43,37 +48,56 @@ def int8_grouped_linear(
         scale: The scales of a weight that is quantized already.
         bias: (groups, out), or None.
         ends: The row at which each group ends, as int32. Rows after the last give zeros.
-        input_scale: For calibrated codes, the factor of each channel of `x`.
         config: The recipe.
+        input_scale: (in,), by which the quantizer multiplies each channel of `x`.
     """
-    tensors, dtype = (x, weight, scale, bias, ends, input_scale), _autocast_dtype(x) or x.dtype
+    dtype = _autocast_dtype(x) or x.dtype
     if is_exporting():
-        recipe = config.grad_input, config.grad_weight, config.weight_scale, config.save_int8_input
-        return torch.ops.precision_kit.grouped_linear(*tensors, dtype, config.rotate, *recipe)
-    return _output(tensors, config, dtype)
+        recipe = (
+            config.rotate,
+            config.grad_input,
+            config.grad_weight,
+            config.weight_scale,
+            config.save_int8_input,
+        )
+        return torch.ops.precision_kit.grouped_linear(
+            x, weight, scale, bias, ends, dtype, *recipe, input_scale
+        )
+    return _output(x, weight, scale, bias, ends, input_scale, _Forward(config, dtype))
 
 
-def _output(tensors: tuple[Any, ...], config: Int8Config, dtype: torch.dtype) -> Tensor:
+def _output(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    ends: Tensor,
+    input_scale: Tensor | None,
+    call: _Forward,
+) -> Tensor:
     if inside_func_transform() or inside_forward_ad():
-        _refuse_transforms(*tensors)
-    backend = kernels.chosen_backend()
+        _refuse_transforms(x, weight, bias)
+    tensors, backend = (x, weight, scale, bias, ends, input_scale), kernels.chosen_backend()
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        keep_input_codes = tensors[1].requires_grad and config.save_int8_input
-        return _GroupedLinear.apply(*tensors, _Forward(config, dtype, keep_input_codes), backend)
-    return kernels.run(_forward, tensors, _Forward(config, dtype), backend)[0]
+        keep = weight.requires_grad and call.config.save_int8_input
+        return _GroupedLinear.apply(*tensors, _Forward(call.config, call.dtype, keep), backend)
+    return kernels.run(_forward, tensors, call, backend)[0]
 
 
-def _exported_output(*arguments: Any) -> Tensor:
-    tensors, (dtype, *recipe) = arguments[:6], arguments[6:]
-    return _output(tensors, Int8Config(*recipe), dtype)
+def _exported_output(
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor, dtype: torch.dtype,
+    *recipe: Any,
+) -> Tensor:  # fmt: skip
+    config, input_scale = Int8Config(*recipe[:5]), recipe[5] if recipe[5:] else None
+    return _output(x, weight, scale, bias, ends, input_scale, _Forward(config, dtype))
 
 
 # torch.export keeps only the forward pass of an autograd function. It keeps this op whole, gradients and all.
 _library = torch.library.Library("precision_kit", "FRAGMENT")
 _library.define(
-    "grouped_linear(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor ends, Tensor? input_scale, "
-    "ScalarType dtype, bool rotate, bool grad_input, bool grad_weight, str weight_scale, "
-    "bool save_int8_input) -> Tensor",
+    "grouped_linear(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor ends, ScalarType dtype, "
+    "bool rotate, bool grad_input, bool grad_weight, str weight_scale, bool save_int8_input, "
+    "Tensor? input_scale=None) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.impl("grouped_linear", _exported_output, "CompositeImplicitAutograd")
@@ -143,9 +167,8 @@ class _GroupedLinear(torch.autograd.Function):
         )
         if needs_weight and kept_x is None:
             kept_x = x if x.dtype == out.dtype else x.to(out.dtype)
-        ctx.save_for_backward(
-            ends, input_scale, kept_x, x_scale, *((weight, scale) if needs_input else (None, None))
-        )
+        kept_weight = (weight, scale) if needs_input else (None, None)
+        ctx.save_for_backward(ends, input_scale, kept_x, x_scale, *kept_weight)
         transposed = weight.stride(-2) < weight.stride(-1)
         ctx.call, ctx.backend = _Backward(call.config, x.shape[1], x.dtype, weight.dtype, transposed), backend
         return out
@@ -161,8 +184,7 @@ class _GroupedLinear(torch.autograd.Function):
         grad, grad_input, grad_weight, grad_bias = grad.contiguous(), None, None, None
         if weight is not None:
             (grad_input,) = kernels.run(_input_gradient, (grad, weight, scale, ends), ctx.call, ctx.backend)
-            if input_scale is not None:
-                grad_input.mul_(input_scale)
+            grad_input = grad_input if input_scale is None else grad_input.mul_(input_scale)
         if x is not None:
             (grad_weight,) = kernels.run(_weight_gradient, (grad, x, x_scale, ends), ctx.call, ctx.backend)
         if ctx.needs_input_grad[3]:

@@ -40,6 +40,7 @@ class Int8Experts(Int8Layer):
     """Mixed into a class of stacked experts. Each projection of all the experts is one grouped product."""
 
     _option = "experts"
+    _parametrizable = True
 
     @classmethod
     def _recognises(cls, module: nn.Module) -> bool:
@@ -86,23 +87,26 @@ class Int8Experts(Int8Layer):
             )
         return weight.mT if self.is_transposed else weight
 
-    def _quantized(self, input_scales: Mapping[str, Tensor] | None = None) -> dict[str, Quantized]:
-        if self._inference_weights or input_scales:
-            return super()._quantized(input_scales)
-        config, ops = self.int8_config, RegisteredOps(None)
-        with torch.inference_mode(False):  # By the forward pass's own kernels, with no transposed copy.
-            stacks = {name: self._float_stack(name).detach() for name in self._matrix_names(self)}
-            return {
-                name: Quantized(*quantize_stack(ops, s, config), config.rotate) for name, s in stacks.items()
-            }
+    def _is_calibrated(self, name: str) -> bool:
+        return name != "down_proj"  # Its channels are each expert's own, so one scale cannot suit them all.
 
-    def _linear(
-        self, x: Tensor, name: str, bias: Tensor | None, ends: Any = None, dtype: Any = None
-    ) -> Tensor:
+    def _quantized(self, input_scales: Mapping[str, Tensor] | None = None) -> dict[str, Quantized]:
+        if self._inference_weights:
+            return super()._quantized()
+        config, ops, matrices = self.int8_config, RegisteredOps(None), {}
+        with torch.inference_mode(False):  # By the forward pass's own kernels, with no transposed copy.
+            for name in self._matrix_names(self):
+                stack, input_scale = self._float_stack(name).detach(), (input_scales or {}).get(name)
+                codes = quantize_stack(ops, stack if input_scale is None else stack / input_scale, config)
+                matrices[name] = Quantized(*codes, config.rotate, input_scale)
+        return matrices
+
+    def _linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
         """Each expert's rows of `x`, which end at `ends`, times its matrix in `name`, plus its bias."""
         if self._inference_weights and not is_parametrized(self, name):
-            (weight, scale), input_scale = self._codes(name), self._buffers.get(name + INPUT_SCALE)
+            weight, scale = self._codes(name)
             in_features = self._inference_weights[name].in_features
+            input_scale = self._buffers.get(name + INPUT_SCALE)
         else:
             weight, scale, input_scale = self._float_stack(name), None, None
             in_features = weight.shape[2]
@@ -112,11 +116,10 @@ class Int8Experts(Int8Layer):
             raise ValueError(
                 f"The input is on {x.device} and the experts on {weight.device}: move one of them."
             )
-        return int8_grouped_linear(x, weight, scale, bias, ends, input_scale, self.int8_config)
+        return int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config, input_scale)
 
     def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
-        dequantized = self._inference_weights and not is_parametrized(self, name)
-        weight = (self._dequantize(name) if dequantized else self._float_weight(name)).float()
+        weight = self._weight(name).to(torch.float32, copy=True)
         out = kernels.grouped_float_matmul(
             x.float(), weight if self.is_transposed else weight.mT, ends, weight.dtype
         )
@@ -163,7 +166,7 @@ class Int8Experts(Int8Layer):
     def _weights_for(self, caller: FrameType) -> dict[str, Any]:
         """The read-only weights, if the caller is peft. Other code would try to move or shard them."""
         is_peft = caller.f_globals.get("__name__", "").startswith("peft.")
-        return {name: self._weight(name) for name in self._inference_weights} if is_peft else {}
+        return {name: getattr(self, name) for name in self._inference_weights} if is_peft else {}
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return itertools.chain(self._weights_for(sys._getframe(1)).values(), super().parameters(recurse))
