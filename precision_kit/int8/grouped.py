@@ -19,6 +19,7 @@ class _Forward(NamedTuple):
     config: Int8Config
     dtype: torch.dtype  # The output's.
     keep_input_codes: bool = False
+    int8: bool = True
 
 
 class _Backward(NamedTuple):
@@ -53,17 +54,17 @@ def int8_grouped_linear(
     """
     dtype = _autocast_dtype(x) or x.dtype
     if is_exporting():
-        recipe = (
-            config.rotate,
-            config.grad_input,
-            config.grad_weight,
-            config.weight_scale,
-            config.save_int8_input,
-        )
+        recipe = config.grad_input, config.grad_weight, config.weight_scale, config.save_int8_input
         return torch.ops.precision_kit.grouped_linear(
-            x, weight, scale, bias, ends, dtype, *recipe, input_scale
+            x, weight, scale, bias, ends, dtype, config.rotate, *recipe, input_scale
         )
     return _output(x, weight, scale, bias, ends, input_scale, _Forward(config, dtype))
+
+
+def float_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`int8_grouped_linear` with no bias, and with all three of its products in float."""
+    call = _Forward(Int8Config(grad_input=False), _autocast_dtype(x) or x.dtype, int8=False)
+    return _output(x, weight, None, None, ends, None, call)
 
 
 def _output(
@@ -80,7 +81,7 @@ def _output(
     tensors, backend = (x, weight, scale, bias, ends, input_scale), kernels.chosen_backend()
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         keep = weight.requires_grad and call.config.save_int8_input
-        return _GroupedLinear.apply(*tensors, _Forward(call.config, call.dtype, keep), backend)
+        return _GroupedLinear.apply(*tensors, _Forward(call.config, call.dtype, keep, call.int8), backend)
     return kernels.run(_forward, tensors, call, backend)[0]
 
 
@@ -117,6 +118,12 @@ def _forward(
     input_scale: Tensor | None, call: _Forward,
 ) -> Results:  # fmt: skip
     """Return the output, and then the input's codes and scales if they are to be kept."""
+    if not call.int8:
+        return (
+            ops.grouped_float_matmul(x.to(call.dtype), weight.to(call.dtype).mT, ends, call.dtype),
+            None,
+            None,
+        )
     x_codes = ops.quantize(x, call.config.rotate, False, input_scale)
     codes = quantize_stack(ops, weight, call.config) if scale is None else (weight, scale)
     out = ops.grouped_matmul(*x_codes, *codes, None if bias is None else bias.flatten(), ends, call.dtype)
@@ -190,7 +197,6 @@ class _GroupedLinear(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             # A product with ones sums each group in a fixed order, which atomic adds would not keep.
             ones = grad.new_ones(grad.shape[0], 16)  # The narrowest that is read at full speed.
-            grad_bias = kernels.grouped_outer(grad, ones, ends, False, False, torch.float32, ctx.backend)[
-                ..., 0
-            ]
+            sums = kernels.grouped_outer(grad, ones, ends, False, False, torch.float32, ctx.backend)
+            grad_bias = sums[..., 0]
         return grad_input, grad_weight, None, grad_bias, None, None, None, None

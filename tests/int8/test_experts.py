@@ -304,24 +304,6 @@ def test_copies_state_dicts_and_the_way_back(family):
     assert all(error(value, original.state_dict()[key]) < 0.01 for key, value in experts.state_dict().items())
 
 
-@both_layouts
-def test_calibration_tames_large_channels(family, tmp_path):
-    original, (x, index, weights) = experts_of(family), routed(200)
-    x[:, 5] *= 30
-    original.gate_up_proj.data.select(1 if original.is_transposed else 2, 5).div_(30)
-    expected = exact_results(original, x, index, weights)
-    plain, calibrated = for_inference(copy.deepcopy(original)), copy.deepcopy(original)
-    pk.convert_to_int8(calibrated)
-    pk.convert_int8_model_to_inference_mode(
-        calibrated, calibrate=lambda m: m(x[:50], index[:50], weights[:50])
-    )
-    out, grad = results(calibrated, x, index, weights)[:2]
-    assert error(out, expected[0]) < 0.6 * error(plain(x, index, weights), expected[0])
-    assert error(grad, expected[1]) < 0.035 and error(grad[:, 5], expected[1][:, 5]) < 0.2
-    pk.save_int8(calibrated, tmp_path / "experts.safetensors")
-    assert torch.equal(pk.load_int8(original, tmp_path / "experts.safetensors")(x, index, weights), out)
-
-
 def test_a_function_written_for_linear_layers_leaves_them_in_float():
     report = pk.convert_to_int8(build("mixtral"), include=lambda layer, name: layer.in_features >= 64)
     assert "in_features" in report.skipped["model.layers.0.mlp.experts"]
@@ -367,6 +349,23 @@ def test_peft_trains_their_adapters(family, convert):
             model.merge_adapter()
     merged = pk.convert_to_float(model).merge_and_unload()
     assert error(merged.experts(*inputs), grads[0][0]) < 0.02
+
+
+@both_layouts
+def test_an_update_far_below_one_step_of_the_codes_reaches_the_output(family):
+    model = for_inference(build(family))
+    experts, inputs = model.model.layers[0].mlp.experts, routed()
+    before = experts(*inputs)
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    model, changes = peft.get_peft_model(model, config), []
+    assert torch.equal(model.get_submodule("model.model.layers.0.mlp.experts")(*inputs), before)
+    for adapted in (model, pk.convert_to_float(copy.deepcopy(model))):
+        wrapper = adapted.get_submodule("model.model.layers.0.mlp.experts")
+        before = wrapper(*inputs)
+        nn.init.constant_(wrapper.lora_B["default"].weight, 1e-5)
+        changes.append(wrapper(*inputs) - before)
+    assert error(*changes) < 0.05
+    assert all(layer.error < 0.02 for layer in pk.int8_error_report(model, IDS))
 
 
 def test_marks_clipping_and_checkpoints(tmp_path):

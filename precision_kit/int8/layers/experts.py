@@ -9,7 +9,6 @@ share, and would outlast `convert_to_float`.
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from precision_kit import kernels
 from precision_kit._tensors import is_dtensor
-from precision_kit.int8.grouped import int8_grouped_linear, quantize_stack
-from precision_kit.int8.layers.base import Int8Layer
+from precision_kit.int8.grouped import float_grouped_linear, int8_grouped_linear, quantize_stack
+from precision_kit.int8.layers.base import Int8Layer, _runs_in
 from precision_kit.int8.layers.registry import register
 from precision_kit.int8.state_dict import INPUT_SCALE, Quantized
 from precision_kit.int8.weight_view import WeightView
@@ -103,7 +102,7 @@ class Int8Experts(Int8Layer):
 
     def _linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
         """Each expert's rows of `x`, which end at `ends`, times its matrix in `name`, plus its bias."""
-        if self._inference_weights and not is_parametrized(self, name):
+        if self._inference_weights:
             weight, scale = self._codes(name)
             in_features = self._inference_weights[name].in_features
             input_scale = self._buffers.get(name + INPUT_SCALE)
@@ -116,10 +115,17 @@ class Int8Experts(Int8Layer):
             raise ValueError(
                 f"The input is on {x.device} and the experts on {weight.device}: move one of them."
             )
-        return int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config, input_scale)
+        out = int8_grouped_linear(x, weight, scale, bias, ends, self.int8_config, input_scale)
+        if scale is None or not is_parametrized(self, name):
+            return out
+        # An adapter's update stays in float. The weight lies exactly on its codes, so rounding their sum
+        # would drop every change of less than half a step.
+        update = self._float_weight(name) - self._dequantize(name)
+        return out + float_grouped_linear(x, update.mT if self.is_transposed else update, ends)
 
     def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, ends: Tensor) -> Tensor:  # type: ignore[override]
-        weight = self._weight(name).to(torch.float32, copy=True)
+        weight = self._float_weight(name) if is_parametrized(self, name) else self._weight(name)
+        weight = weight.to(torch.float32, copy=True)
         out = kernels.grouped_float_matmul(
             x.float(), weight if self.is_transposed else weight.mT, ends, weight.dtype
         )
@@ -163,20 +169,10 @@ class Int8Experts(Int8Layer):
     # parameters, and in each call parametrizes it as weight + adapter. torch parametrizes only a parameter or
     # a buffer, so each weight's name is a buffer that holds None: no state dict or move ever sees it.
 
-    def _weights_for(self, caller: FrameType) -> dict[str, Any]:
-        """The read-only weights, if the caller is peft. Other code would try to move or shard them."""
-        is_peft = caller.f_globals.get("__name__", "").startswith("peft.")
-        return {name: getattr(self, name) for name in self._inference_weights} if is_peft else {}
-
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        return itertools.chain(self._weights_for(sys._getframe(1)).values(), super().parameters(recurse))
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Parameter]]:
-        weights = self._weights_for(sys._getframe(1)).items()
-        named = [(f"{prefix}.{name}".lstrip("."), weight) for name, weight in weights]
-        return itertools.chain(named, super().named_parameters(prefix, recurse, remove_duplicate))
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        """The parameters. peft also gets the read-only weights, as it takes its device from the first."""
+        names = self._inference_weights if _runs_in(sys._getframe(1), "peft.") else ()
+        return itertools.chain(map(self._weight, names), super().parameters(recurse))
 
     def _set_quantized(self, matrices: Mapping[str, Quantized]) -> None:
         super()._set_quantized(matrices)
