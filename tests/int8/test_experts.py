@@ -154,6 +154,38 @@ def test_every_backend_and_its_plans(backend_device, family, recipe):
     assert torch.equal(pk.convert_int8_model_to_inference_mode(experts)(x, index, weights), first[0])
 
 
+@pytest.mark.parametrize("count", [4, 64])
+def test_the_launches_do_not_depend_on_the_number_of_experts(count):
+    pytest.importorskip("triton")
+    from precision_kit.kernels.triton.compile_only import compile_only
+
+    experts, (x, index, weights) = experts_of("mixtral", num_local_experts=count).bfloat16(), routed(8)
+    pk.convert_to_int8(experts)
+    with compile_only(90) as launches, pk.int8_backend("triton"):
+        results(experts, x.bfloat16(), index % count, weights)
+    forward, backward = (
+        "quantize_rows quantize_rows grouped_gemm",
+        "columns quantize_rows grouped_gemm outer_float",
+    )
+    names = " ".join(launch.kernel.removesuffix("_kernel") for launch in launches)
+    assert names == f"{forward} {forward} {backward} {backward}"
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_follows_the_routing():
+    if pk.int8_backend_for("cuda") != "triton":
+        pytest.skip("needs the Triton backend")
+    experts, inputs = for_inference(experts_of("mixtral").cuda()), routed(device="cuda")
+    experts(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = experts(*inputs)
+    for old, new in zip(inputs, routed(device="cuda"), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert torch.equal(out, experts(*inputs))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_in_16_bits(device, dtype, autocast):
@@ -272,6 +304,11 @@ def test_copies_state_dicts_and_the_way_back(family):
     assert all(error(value, original.state_dict()[key]) < 0.01 for key, value in experts.state_dict().items())
 
 
+def test_a_function_written_for_linear_layers_leaves_them_in_float():
+    report = pk.convert_to_int8(build("mixtral"), include=lambda layer, name: layer.in_features >= 64)
+    assert "in_features" in report.skipped["model.layers.0.mlp.experts"]
+
+
 def test_a_file_with_float_experts_still_loads(tmp_path):
     model = for_inference(build("mixtral"), experts=False)
     pk.save_int8(model, tmp_path / "model.safetensors")
@@ -284,6 +321,7 @@ def test_a_file_with_float_experts_still_loads(tmp_path):
 
 
 @both_layouts
+@pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
 @pytest.mark.parametrize("convert", [pk.convert_to_int8, for_inference])
 def test_peft_trains_their_adapters(family, convert):
     config = peft.LoraConfig(
@@ -311,6 +349,23 @@ def test_peft_trains_their_adapters(family, convert):
             model.merge_adapter()
     merged = pk.convert_to_float(model).merge_and_unload()
     assert error(merged.experts(*inputs), grads[0][0]) < 0.02
+
+
+@both_layouts
+def test_an_update_far_below_one_step_of_the_codes_reaches_the_output(family):
+    model = for_inference(build(family))
+    experts, inputs = model.model.layers[0].mlp.experts, routed()
+    before = experts(*inputs)
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    model, changes = peft.get_peft_model(model, config), []
+    assert torch.equal(model.get_submodule("model.model.layers.0.mlp.experts")(*inputs), before)
+    for adapted in (model, pk.convert_to_float(copy.deepcopy(model))):
+        wrapper = adapted.get_submodule("model.model.layers.0.mlp.experts")
+        before = wrapper(*inputs)
+        nn.init.constant_(wrapper.lora_B["default"].weight, 1e-5)
+        changes.append(wrapper(*inputs) - before)
+    assert error(*changes) < 0.05
+    assert all(layer.error < 0.02 for layer in pk.int8_error_report(model, IDS))
 
 
 def test_marks_clipping_and_checkpoints(tmp_path):
