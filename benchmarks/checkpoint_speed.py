@@ -1,4 +1,7 @@
-"""Time and memory of saving and loading a checkpoint, beside plain torch's. Linux only."""
+"""Time and memory of saving and loading a checkpoint, beside plain torch's, and of a background save.
+
+Linux only.
+"""
 
 import argparse
 import ctypes
@@ -10,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,6 +44,22 @@ def measure(function: Callable[[], object]) -> tuple[float, float]:
     done.set()
     sampler.join()
     return seconds, max(0.0, max(samples) - max(samples[0], private_megabytes()))
+
+
+def compare_background(run: dict[str, Any], repeats: int, folder: Path) -> str:
+    """For how long a save stops training, blocking and in the background."""
+    manager = pk.CheckpointManager(folder, keep=1)
+    stopped: dict[bool, list[float]] = {False: [], True: []}
+    for step in range(2 * repeats):
+        start = time.perf_counter()
+        manager.save(step, **run, background=step % 2 == 1)
+        stopped[step % 2 == 1].append(time.perf_counter() - start)
+        manager.wait()
+    blocking, background = map(statistics.median, stopped.values())
+    return (
+        f"a background save stops training for {background:.2f} s against a blocking one's {blocking:.2f} s "
+        f"({background / blocking:.2f}x; the target is 0.33x or less)"
+    )
 
 
 def compare(dtype: torch.dtype, gigabytes: float, repeats: int, folder: Path) -> None:
@@ -81,6 +101,7 @@ def compare(dtype: torch.dtype, gigabytes: float, repeats: int, folder: Path) ->
             f"{seconds[1]:.2f} s ({seconds[0] / seconds[1]:.2f}x); extra memory {memory[0]:.0f} MB "
             f"against {memory[1]:.0f} MB"
         )
+    print(f"{dtype}: {compare_background({'model': model, 'optimizer': optimizer}, repeats, folder / 'run')}")
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
@@ -24,3 +24,26 @@ def archive_offsets(file: BinaryIO) -> dict[str, int]:
     file.seek(0)
     reader = torch._C.PyTorchFileReader(file)
     return {name: reader.get_record_offset(name) for name in reader.get_all_records()}  # type: ignore[attr-defined]
+
+
+def default_store() -> "torch.distributed.Store":
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group_timeout() -> float:
+    """The seconds for which a collective of the default process group may wait."""
+    group: Any = torch.distributed.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)  # MPI has none.
+    return (options._timeout if options else default_store().timeout).total_seconds()  # type: ignore[attr-defined]
+
+
+def make_next_iterator_without_draws(loader: Any) -> None:
+    """Have a `DataLoader` leave torch's global generator as it was when it next makes an iterator."""
+
+    def once() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = once

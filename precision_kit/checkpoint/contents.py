@@ -9,13 +9,14 @@ import torch
 
 @dataclass
 class Contents:
-    """The tensors here may be mapped from the file, or be `Pieces`.
+    """The tensors here may be mapped from the file, or be `StoredShards`.
 
     Attributes:
         parameter_names: The model's key for each of the optimizer's parameters, if the file says.
         parameter_dtypes: The dtype of each. The weights do not tell it: apex widens its state dicts.
         scalers: Another tool's loss scalers, under our keys. Ours are in the optimizer's "amp" entry.
         scaler_key: The entry of `extra` that has nothing more to give once `scalers` are loaded.
+        stateful_of_other_ranks: The keys of `stateful` that differed by rank at another world size.
         nested: Whether the model may be one attribute of the saved module, as under Lightning.
         notes: What a resume from this will lack.
     """
@@ -31,6 +32,8 @@ class Contents:
     step: Any = None
     epoch: Any = None
     extra: dict[Any, Any] = field(default_factory=dict)
+    stateful: dict[str, Any] = field(default_factory=dict)
+    stateful_of_other_ranks: list[str] = field(default_factory=list)
     scalers: list[dict[str, Any]] = field(default_factory=list)
     scaler_key: str | None = None
     nested: bool = False

@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_kit._files.values import is_dense
+
 _ROW_BYTES = 1 << 14
 
 
 def digest(value: Any) -> bytes:
-    """Of plain data without tensors."""
+    """A checksum of the `repr` of `value`, which must hold no tensors."""
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).digest()[:16]
-
-
-def is_dense(tensor: Tensor) -> bool:
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided
-    return plain and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 @functools.cache
@@ -47,6 +44,7 @@ def _summary(tensor: Tensor) -> bytes:
 
 
 def tensor_digest(tensor: Tensor) -> bytes:
+    """A checksum of a tensor's shape, dtype and values, computed on its device."""
     if is_dense(tensor):
         content = _summary(tensor)
     else:

@@ -1,4 +1,4 @@
-"""What goes wrong with a checkpoint, and how it is put into words."""
+"""The errors of the public checkpoint functions."""
 
 from precision_kit._files import FileError, format_names
 
@@ -11,4 +11,8 @@ class DamagedError(CheckpointError):
     """The stored bytes are not what was written, so an older checkpoint is the remedy."""
 
 
-Refusal, some = FileError, format_names
+class ChangedError(CheckpointError):
+    """The checkpoint was replaced or rewritten during the load, so a second try may work."""
+
+
+Refusal, some = FileError, format_names  # The names under which optimizer.py imports them.

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from precision_kit._files import FileError, format_names
+from precision_kit._files.state_dicts import MODEL_KEYS, is_state_dict
 from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.errors import Refusal, some
 from precision_kit.checkpoint.scalers import read_scalers
+from precision_kit.checkpoint.stored_shards import Saved
 
-_MODEL = ("model", "state_dict", "network_state", "model_state_dict", "model_state", "net", "module")
 _OPTIMIZER = (
     "optimizer",
     "optimizer_state",
@@ -23,11 +24,6 @@ _SCALER = (
     *("MixedPrecision", "MixedPrecisionPlugin", "native_amp_scaling_state", "amp_scaling_state"),
 )
 _STEP = ("step", "global_step", "iteration")
-
-
-def _is_state_dict(value: Any) -> bool:
-    named = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
-    return named and any(isinstance(item, Tensor) for item in value.values())
 
 
 def _only(value: Any) -> Any:
@@ -85,18 +81,19 @@ def _find_optimizer(found: Contents) -> None:
 
 
 def read_foreign(stored: Any) -> Contents:
+    """Sort the entries of another tool's checkpoint. Those that are not recognised become `extra`."""
     if isinstance(stored, nn.Module):  # Only a trusted file gives these.
         return Contents(stored.state_dict())
     if not isinstance(stored, Mapping):
-        raise Refusal(f"it holds a {type(stored).__name__}, not a checkpoint or a state dict.")
+        raise FileError(f"it holds a {type(stored).__name__}, not a checkpoint or a state dict.")
     rest = dict(stored)
-    model = _take(rest, _MODEL, lambda value: isinstance(value, nn.Module) or _is_state_dict(value))
+    model = _take(rest, MODEL_KEYS, lambda value: isinstance(value, nn.Module) or is_state_dict(value, Saved))
     if model is None:
-        if _is_state_dict(stored):
+        if is_state_dict(stored, Saved):
             return Contents(stored)
-        raise Refusal(
-            f"it holds no weights. They are looked for under {some(map(repr, _MODEL), 7)}, but its keys are "
-            f"{some(map(repr, stored), 8) or 'none'}."
+        raise FileError(
+            f"it holds no weights. They are looked for under {format_names(map(repr, MODEL_KEYS), 7)}, but "
+            f"its keys are {format_names(map(repr, stored), 8) or 'none'}."
         )
     found = Contents(model.state_dict() if isinstance(model, nn.Module) else model, extra=rest)
     found.nested = "pytorch-lightning_version" in stored

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import datetime
 import logging
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,23 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from precision_kit._files import FileChangedError, FileError, FilePath, checked_path, format_names
+from precision_kit._files.reader import FileReader
 from precision_kit._modules import check_module
-from precision_kit.checkpoint.capture import check_stateful
-from precision_kit.checkpoint.errors import Refusal
-from precision_kit.checkpoint.names import ModelNames
-from precision_kit.checkpoint.opening import open_checkpoint
+from precision_kit._wrappers import ModelNames
+from precision_kit.checkpoint.contents import Contents
+from precision_kit.checkpoint.coordinator import RankCoordinator
+from precision_kit.checkpoint.errors import ChangedError
 from precision_kit.checkpoint.optimizer import OptimizerPlan, restore_masters
-from precision_kit.checkpoint.save import checked_path
+from precision_kit.checkpoint.reader import open_checkpoint
 from precision_kit.checkpoint.scheduler import scheduler_state
-from precision_kit.checkpoint.team import Team
+from precision_kit.checkpoint.snapshot import check_stateful
+from precision_kit.checkpoint.stateful import StatefulPlan
+from precision_kit.checkpoint.stored_shards import preload
 from precision_kit.checkpoint.weights import WeightsPlan
 from precision_kit.rng import check_rng_state, set_rng_state
+
+_ATTEMPTS = 5  # To open a checkpoint that a writer keeps replacing.
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +51,20 @@ class LoadResult:
 
 
 @dataclass
-class Request:
+class LoadRequest:
+    """The arguments of a load."""
+
     model: nn.Module
     optimizer: Optimizer | None
     scheduler: Any
+    stateful: Mapping[str, Any] | None
     mode: str
     strict: bool
     trusted: bool
 
     def check(self) -> None:
         check_module(self.model)
-        check_stateful(self.optimizer, self.scheduler)
+        check_stateful(self.optimizer, self.scheduler, self.stateful)
         if self.mode not in ("resume", "eval", "pretrain"):
             raise ValueError(f"mode must be 'resume', 'eval' or 'pretrain', got {self.mode!r}.")
         for name in ("strict", "trusted"):
@@ -64,21 +73,25 @@ class Request:
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
     model: nn.Module,
     optimizer: Optimizer | None = None,
     scheduler: Any = None,
+    stateful: Mapping[str, Any] | None = None,
     mode: str = "resume",
     strict: bool = True,
     collective: bool = True,
     trusted: bool = False,
     timeout: float | datetime.timedelta | None = None,
 ) -> LoadResult:
-    """Load our checkpoint, or one of apex's, timm's, open_clip's or Lightning's, or bare weights.
+    """Load our checkpoint, another tool's, or bare weights.
 
     Args:
-        mode: "resume" loads everything, "eval" the weights and counters, "pretrain" only the weights.
+        path: A file, or a folder of ours, of Hugging Face's or of `torch.distributed.checkpoint`'s.
+        stateful: More objects to restore, under the names with which they were saved.
+        mode: "resume" loads everything, "eval" the weights, counters and `stateful`, and "pretrain" only
+            the weights.
         strict: If False, keys that only the model or only the file has are reported, not refused.
         collective: Under a process group every rank must call, unless this is False.
         trusted: Unpickle any object. The file can then run any code.
@@ -86,31 +99,77 @@ def load_checkpoint(
 
     Raises:
         CheckpointError: If the file is damaged, unsafe or too new, or does not fit. Nothing has changed.
+
+    Example:
+        >>> result = load_checkpoint("last.pt", model=model, stateful={"ema": ema})  # doctest: +SKIP
     """
     path = checked_path(path)
-    request = Request(model, optimizer, scheduler, mode, strict, trusted)
-    team = Team(f"load {path}", collective, timeout)
-    team.run(request.check)  # No rank opens the file before all are here: one may still be writing it.
-    return load_with(team, path, request)
+    request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted)
+    with RankCoordinator(f"load {path}", collective, timeout) as ranks:
+        ranks.run(request.check)  # No rank opens the file before all are here: one may still be writing it.
+        return load_with(ranks, path, request)
 
 
-def load_with(team: Team, path: Path, request: Request) -> LoadResult:
-    loaders: list[_Loader] = []
-    team.run(lambda: loaders.append(_Loader(team, path, request)))
-    team.run(loaders[0].apply)
-    if loaders[0].notes and not team.rank:
-        logger.warning("Resumed from %s, but %s.", path, "; ".join(loaders[0].notes))
-    return loaders[0].result
+def load_with(ranks: RankCoordinator, path: Path, request: LoadRequest) -> LoadResult:
+    """Load a checked request on ranks that have all arrived."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        load = _Load(ranks, path, request)
+        try:
+            ranks.run(load.prepare, _check_same_files)
+            break
+        except ChangedError:
+            if not attempts_left:
+                raise
+    ranks.run(load.apply)
+    if load.notes and not ranks.rank:
+        verb = "Resumed from" if request.mode == "resume" else "Loaded"
+        logger.warning("%s %s, but %s.", verb, path, "; ".join(load.notes))
+    return load.result
 
 
-class _Loader:
-    def __init__(self, team: Team, path: Path, request: Request) -> None:
-        self._request, resume = request, request.mode == "resume"
+def _check_same_files(fingerprints: list[dict[Path, int]]) -> list[None]:
+    """Each rank lists the files that it has read, the main one first."""
+    seen: dict[Path | None, tuple[int, int]] = {}
+    for rank, own in enumerate(fingerprints):
+        for path, value in [(None, next(iter(own.values()), 0)), *own.items()]:
+            first_rank, first_value = seen.setdefault(path, (rank, value))
+            if value != first_value:
+                raise FileChangedError(
+                    f"ranks {first_rank} and {rank} see different files at {path or 'that path'}. Use a disk "
+                    "that all ranks share, or the same copy on each. If each rank has a file of its own, "
+                    "pass collective=False."
+                )
+    return [None] * len(fingerprints)
+
+
+class _Load:
+    """One load, in two stages: `prepare` reads and checks, and `apply` changes the run."""
+
+    def __init__(self, ranks: RankCoordinator, path: Path, request: LoadRequest) -> None:
+        self._ranks, self._request = ranks, request
+        self._reader = FileReader(path, request.trusted, fingerprint=ranks.size > 1)
+
+    def prepare(self) -> dict[Path, int]:
+        """Return the fingerprints of the files that were read."""
+        request, names = self._request, ModelNames(self._request.model)
+        parts = ("optimizer", "scheduler") if request.mode == "resume" else ()
+        needed = ["model", *(part for part in parts if getattr(request, part) is not None)]
+        try:
+            contents = open_checkpoint(self._reader, self._ranks, names, request.optimizer, needed)
+            state = contents.optimizer if "optimizer" in needed else contents.masters
+            preload([contents.model, state], names.state.values())
+            self._plan(names, contents)
+        except RecursionError as error:
+            raise FileError("its data are nested too deeply to be copied.") from error
+        self._reader.check_unchanged()
+        return self._reader.fingerprints
+
+    def _plan(self, names: ModelNames, contents: Contents) -> None:
+        request, resume = self._request, self._request.mode == "resume"
         optimizer, scheduler = (request.optimizer, request.scheduler) if resume else (None, None)
-        names = ModelNames(request.model)
-        needed = ("model",) if optimizer is None else ("model", "optimizer")
-        contents = open_checkpoint(path, team, names, needed, request.trusted)
-        self.notes = contents.notes if resume else []
+        if not resume:
+            contents.notes.clear()
+        self.notes = contents.notes
         self._weights = weights = WeightsPlan(names, contents, request.strict)
         self._optimizer: OptimizerPlan | None = None
         self._scheduler_state = None
@@ -120,26 +179,33 @@ class _Loader:
                 del contents.extra[contents.scaler_key]
         elif optimizer is not None:
             self.notes.append("the optimizer starts afresh, as no state of one was loaded")
+        groups = None if self._optimizer is None else self._optimizer.groups
         if scheduler is not None and contents.scheduler is not None:
-            groups = None if self._optimizer is None else self._optimizer.groups
             self._scheduler_state = scheduler_state(scheduler, contents, groups)
             if optimizer is None:
                 self.notes.append("the learning rate is not restored, as no optimizer was passed")
         elif scheduler is not None:
             self.notes.append("the scheduler starts afresh, as no state of one was loaded")
+        stateful = request.stateful or {}
+        if resume and (unused := [repr(name) for name in contents.stateful if name not in stateful]):
+            self.notes.append(f"its {format_names(unused)} are not loaded, as stateful= does not name them")
+        if stateful and request.mode == "pretrain":
+            self.notes.append(f"mode='pretrain' leaves {format_names(map(repr, stateful))} as they were")
+            stateful = {}
+        self._stateful = StatefulPlan(stateful, contents, request.strict, optimizer, groups)
         self._rng = copy.deepcopy(contents.rng) if resume else None
         if self._rng is not None:
             try:
                 check_rng_state(self._rng)
             except ValueError as error:
-                raise Refusal(f"its random generators cannot be restored ({error.__cause__!r}).") from error
+                raise FileError(f"its random generators cannot be restored ({error.__cause__!r}).") from error
         step, epoch = (0, 0) if request.mode == "pretrain" else (contents.step, contents.epoch)
         self.result = LoadResult(
             step, epoch, copy.deepcopy(contents.extra), weights.missing, weights.unexpected
         )
 
     def apply(self) -> None:
-        """The optimizer and the scheduler come first: they run code that we cannot check, but can undo."""
+        """The weights come last: the others run code that we cannot check, but can undo."""
         optimizer, scheduler = self._request.optimizer, self._request.scheduler
         with contextlib.ExitStack() as undo:
             try:
@@ -149,9 +215,13 @@ class _Loader:
                 if self._scheduler_state is not None:
                     undo.callback(scheduler.load_state_dict, copy.copy(scheduler.state_dict()))
                     scheduler.load_state_dict(self._scheduler_state)
+            except FileError:
+                raise
             except (AttributeError, LookupError, TypeError, ValueError) as error:
-                raise Refusal(f"the optimizer or the scheduler refused its state ({error!r}).") from error
+                raise FileError(f"the optimizer or the scheduler refused its state ({error!r}).") from error
+            self._stateful.apply_undoable(undo)
             self._weights.apply()
+            self._stateful.apply_modules()
             undo.pop_all()
         if optimizer is not None and (self._optimizer is None or self._optimizer.is_standard):
             restore_masters(optimizer, self._weights)
@@ -159,3 +229,4 @@ class _Loader:
             self._optimizer.settle()
         if self._rng is not None:
             set_rng_state(self._rng)
+        self._reader.check_unchanged()

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import os
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,31 +10,28 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._tensors import is_dtensor
+from precision_kit._files import FileError, FilePath, checked_path, format_names
+from precision_kit._files.archives import write_archive
+from precision_kit._files.unpickling import user_allowed_types
+from precision_kit._files.values import is_finite
+from precision_kit._tensors import is_dtensor, local
 from precision_kit._warnings import warn_caller
-from precision_kit.checkpoint import files, shards
-from precision_kit.checkpoint.capture import Experts, capture, expert_positions
+from precision_kit._wrappers import ModelNames
+from precision_kit.checkpoint import background, shards
+from precision_kit.checkpoint.coordinator import RankCoordinator
 from precision_kit.checkpoint.digests import digest, tensor_digest
-from precision_kit.checkpoint.errors import Refusal, some
-from precision_kit.checkpoint.names import ModelNames
-from precision_kit.checkpoint.plain import Place, describe, map_tensors
-from precision_kit.checkpoint.team import Team
-
-
-def checked_path(path: object, argument: str = "path") -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"{argument} must be a string or a Path, got {type(path).__name__}.")
-    if "://" in os.fspath(path) or not os.fspath(path):
-        raise ValueError(f"{argument} must be a place on a mounted disk, got {path!r}.")
-    return Path(path).expanduser()
+from precision_kit.checkpoint.encoding import KeyPath, describe, find_tensors, map_tensors
+from precision_kit.checkpoint.meta_clone import meta_like
+from precision_kit.checkpoint.snapshot import Experts, SaveRequest, capture, expert_positions
 
 
 def save_checkpoint(
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
     model: nn.Module,
     optimizer: Optimizer | None = None,
     scheduler: Any = None,
+    stateful: Mapping[str, Any] | None = None,
     step: int | None = None,
     epoch: float | None = None,
     extra: Mapping[Any, Any] | None = None,
@@ -46,150 +42,215 @@ def save_checkpoint(
 
     Args:
         path: A file is written, or a directory if the state is sharded or has rank-local experts.
+        stateful: More objects with `state_dict` and `load_state_dict`, by name: an EMA, a data loader.
         extra: Anything more to keep, as a dict of plain data. Each rank gets its own back.
         collective: Under a process group every rank must call, unless this is False.
         timeout: Seconds to wait for other ranks. By default, a little less than the process group's limit.
+
+    Raises:
+        CheckpointError: If the state cannot be stored, or the new file does not read back.
+
+    Example:
+        >>> save_checkpoint("last.pt", model=model, stateful={"ema": ema}, step=100)  # doctest: +SKIP
     """
     path = checked_path(path)
-    save_with(
-        Team(f"save {path}", collective, timeout), path, model, optimizer, scheduler, step, epoch, extra
-    )
+    with RankCoordinator(f"save {path}", collective, timeout) as ranks:
+        save = Save(ranks, path)
+        save.prepare(SaveRequest(model, optimizer, scheduler, stateful, step, epoch, extra))
+        save.write()
 
 
-def save_with(team: Team, path: Path, model: nn.Module, *others: Any) -> None:
-    """`others` are `capture`'s arguments."""
-    saver = _Saver(team, path)
-    try:
-        orders = team.run(lambda: saver.survey(model, others), saver.plan)
-        team.run(lambda: saver.contribute(orders), saver.commit)
-    finally:
-        saver.abandon()
+class RankManifest(NamedTuple):
+    """What a rank holds.
 
-
-class _Survey(NamedTuple):
-    """What a rank holds. `entries` has a checksum for the optimizer, each model key and each extra."""
+    Attributes:
+        entries: A checksum for the optimizer, and for each key of `model`, `extra` and `stateful`.
+    """
 
     experts: Experts
     parameters: frozenset[str]
-    parts: dict[Place, shards.Part]
-    entries: dict[Place, bytes]
+    shards: dict[KeyPath, shards.LocalShard]
+    entries: dict[KeyPath, bytes]
 
 
-class _Saver:
-    """Two steps: the ranks say what they hold and get their orders; then they write, and rank 0 commits."""
+class _Differences(NamedTuple):
+    """What a rank adds to the one file that rank 0 writes.
 
-    def __init__(self, team: Team, path: Path) -> None:
-        self._team, self._path = team, path
+    Attributes:
+        entries: The entries that are not the same as rank 0's.
+        shared: The tensors of `stateful` that are the same as rank 0's.
+    """
+
+    entries: list[KeyPath]
+    shared: frozenset[KeyPath]
+
+
+class Save:
+    """One save, in two stages. All ranks call `prepare`, perhaps `copy_to_host`, and then `write`.
+
+    Attributes:
+        finite: After `write`, on rank 0: whether no weight or optimizer state was NaN or infinite.
+    """
+
+    def __init__(self, ranks: RankCoordinator, path: Path) -> None:
+        self._ranks, self._path, self._allowed = ranks, path, user_allowed_types()
+        self.finite = True
         self._state: dict[str, Any] = {}
+        self._parameters: frozenset[str] = frozenset()
+        self._folder: str | None = None  # Of the shards, if a directory is written.
+        self._payload: dict[str, Any] = {}  # What this rank writes or sends, and the tensors to check.
+        self._by_rank: list[str] = []  # The keys of `stateful` whose states differ between ranks.
         self._index: dict[str, Any] | None = None  # On rank 0, from the plan until the commit begins.
 
-    def survey(self, model: nn.Module, others: tuple[Any, ...]) -> _Survey | None:
-        names = ModelNames(model)
-        self._state, experts = capture(names, *others), expert_positions(names)
-        tensors: dict[Place, Tensor] = {}
-        map_tensors(self._state, lambda tensor, place: tensors.setdefault(place, tensor))
-        spread = [*experts, *(describe(place) for place, tensor in tensors.items() if is_dtensor(tensor))]
-        if spread and not self._team.collective:
-            raise Refusal(
-                f"this rank holds only its own part of {some(spread, 3)}. Sharded and expert state must be "
-                "saved by all ranks together, without collective=False."
+    def prepare(self, request: SaveRequest) -> None:
+        """Check the state, and agree on which rank writes what."""
+        plan = self._ranks.run(lambda: self._manifest(request), self._plan)
+        state, tensors = self._state, find_tensors(self._state)
+        if isinstance(plan, shards.WritePlan):
+            self._folder, contents = plan.folder, shards.rank_contents(state, plan)
+            own = [*plan.writes, *(key_path for key_path in tensors if key_path not in plan.links)]
+        elif self._ranks.rank:
+            contents, differing = _contribution(state, plan), set(plan.entries)
+            own = [key_path for key_path in tensors if key_path[:2] in differing]
+        else:
+            contents, own = state, list(tensors)
+        checked = [
+            # A buffer may be a mask of infinities.
+            (local(tensors[key_path]), key_path[0] == "model" and key_path[1] not in self._parameters)
+            for key_path in own
+            if key_path[0] in ("model", "optimizer")
+        ]
+        self._state, self._payload = {}, {"contents": contents, "checked": checked}
+
+    def copy_to_host(self) -> None:
+        """Copy what this rank writes, so that training may go on during `write`."""
+        self._ranks.run(lambda: self._payload.update(background.copy_to_host(self._payload)))
+
+    def write(self) -> None:
+        """Write this rank's part. When all ranks have, rank 0 completes the checkpoint."""
+        try:
+            self._ranks.run(self._write_local, self._commit)
+        finally:
+            self._payload.clear()
+            if self._index is not None:  # Delete the shards of a save that will not be committed.
+                with contextlib.suppress(OSError):
+                    others = tuple(e.name for e in self._path.iterdir() if e.name != self._folder)
+                    shards.remove(self._path, others)
+
+    def _manifest(self, request: SaveRequest) -> RankManifest | None:
+        names = ModelNames(request.model)
+        self._state, experts = capture(names, request), expert_positions(names, request.optimizer)
+        self._parameters, tensors = frozenset(names.parameters), find_tensors(self._state)
+        spread = [*experts, *(describe(path) for path, tensor in tensors.items() if is_dtensor(tensor))]
+        if spread and not self._ranks.collective:
+            raise FileError(
+                f"this rank holds only its own part of {format_names(spread, 3)}. Sharded and expert state "
+                "must be saved by all ranks together, without collective=False."
             )
-        if self._team.size == 1 and not spread:
+        if self._ranks.size == 1 and not spread:
             return None
         meshes: dict[int, tuple[int, ...]] = {}
-        found = {place: shards.part_of(tensor, place, meshes) for place, tensor in tensors.items()}
+        found = {path: shards.local_shard_of(tensor, path, meshes) for path, tensor in tensors.items()}
 
-        def summarize(tensor: Tensor, place: Place) -> bytes | None:
-            part = found[place]
-            return tensor_digest(tensor) if part is None else None if part.mesh else part.digest
+        def summarize(tensor: Tensor, key_path: KeyPath) -> bytes | None:
+            shard = found[key_path]
+            return tensor_digest(tensor) if shard is None else None if shard.mesh else shard.digest
 
         summary = map_tensors(self._state, summarize)
-        entries: dict[Place, bytes] = {("model", key): digest(item) for key, item in summary["model"].items()}
-        # An extra may be of a class whose repr hides its values.
-        entries |= {("extra", key): digest(pickle.dumps(item)) for key, item in summary["extra"].items()}
+        entries: dict[KeyPath, bytes] = {
+            (top, key): digest(pickle.dumps(item))  # An item may be of a class whose repr hides its values.
+            for top in ("model", "extra", "stateful")
+            for key, item in summary[top].items()
+        }
         entries["optimizer",] = digest((summary["optimizer"], summary["parameter_names"]))
-        parts = {place: part for place, part in found.items() if part is not None}
-        return _Survey(experts, frozenset(names.parameters), parts, entries)
+        held = {key_path: shard for key_path, shard in found.items() if shard is not None}
+        return RankManifest(experts, self._parameters, held, entries)
 
-    def plan(self, surveys: list[Any]) -> list[Any]:
-        """For a directory, each rank's `Assignment`. For one file, the entries that it must send."""
-        if surveys[0] is None:
+    def _plan(self, manifests: list[Any]) -> list[Any]:
+        """For a directory, each rank's `WritePlan`. For one file, its `_Differences`."""
+        first = manifests[0]
+        if first is None:
             self._check_target(directory=False)
-            return [[]]
-        identities = {top: [_identity(survey, top) for survey in surveys] for top in ("model", "optimizer")}
-        spread = any(s.experts or any(part.mesh for part in s.parts.values()) for s in surveys)
+            return [None]
+        differences = [_differences(manifest, first) for manifest in manifests]
+        self._by_rank = sorted({at[1] for own in differences for at in own.entries if at[0] == "stateful"})
+        identities = {top: [_identity(own, top) for own in manifests] for top in ("model", "optimizer")}
+        spread = any(own.experts or any(shard.mesh for shard in own.shards.values()) for own in manifests)
         if not spread and all(len(set(values)) == 1 for values in identities.values()):
             self._check_target(directory=False)
-            first = surveys[0].entries
-            return [[place for place, own in s.entries.items() if first.get(place) != own] for s in surveys]
+            return differences
         self._check_target(directory=True)
-        planner = shards.Planner([survey.parts for survey in surveys])
+        planner = shards.Planner([manifest.shards for manifest in manifests])
         for top, values in identities.items():  # A DTensor is known by its entry in the index.
-            for rank, (survey, links) in enumerate(zip(surveys, planner.links, strict=True)):
-                sharded = [
-                    links[place] for place, part in survey.parts.items() if part.mesh and place[0] == top
-                ]
+            for rank, (manifest, links) in enumerate(zip(manifests, planner.links, strict=True)):
+                sharded = [links[at] for at, shard in manifest.shards.items() if shard.mesh and at[0] == top]
                 values[rank] = digest((values[rank], sharded))
-        self._index = planner.index([survey.experts for survey in surveys], identities)
+        self._index = planner.index([manifest.experts for manifest in manifests], identities)
         if tied := self._index["tied_to_ranks"]:
             warn_caller(
                 f"The state of the {' and the '.join(tied)} differs between ranks in ways that neither "
                 "DTensors nor mark_experts explain. Every rank's is saved, but only "
-                f"{len(surveys)} ranks can load it."
+                f"{len(manifests)} ranks can load it."
             )
-        return planner.assignments()
+        return planner.write_plans()
 
     def _check_target(self, directory: bool) -> None:
         path = self._path
         if path.suffix == ".safetensors":
-            raise Refusal("a checkpoint is in torch's format, not safetensors: end its name in .pt.")
+            raise FileError("a checkpoint is in torch's format, not safetensors: end its name in .pt.")
         if path.is_dir():
             entries = list(path.iterdir())
             if not any(map(shards.is_own, entries)) and (entries or not directory):
-                raise Refusal("it is a directory that holds no checkpoint. Name a new file inside it.")
+                raise FileError("it is a directory that holds no checkpoint. Name a new file inside it.")
         elif directory and path.exists():
-            raise Refusal(
+            raise FileError(
                 "it is a file, and this state differs between ranks, so it is saved as a directory. The one "
                 "cannot safely replace the other: choose another name."
             )
 
-    def contribute(self, orders: Any) -> dict[str, Any] | None:
-        state = self._state
-        if isinstance(orders, shards.Assignment):
-            shards.write_rank(self._path, self._team.rank, state, orders)
-            return None
-        if not self._team.rank:
-            return None
-        own = {top: {key: state[top][key] for at, key in orders if at == top} for top in ("model", "extra")}
-        return {
-            **own,
-            "extra_keys": list(state["extra"]),
-            **{k: state[k] for k in ("rng", "scheduler", "types")},
-        }
+    def _write_local(self) -> tuple[bool, dict[str, Any] | None]:
+        """Return whether this rank's tensors are finite, and what it sends to rank 0."""
+        contents, rank = self._payload["contents"], self._ranks.rank
+        finite = all(is_finite(*checked) for checked in self._payload["checked"])
+        if self._folder is not None:
+            write_archive(shards.rank_file(self._path, self._folder, rank), contents, self._allowed)
+        return finite, contents if rank and self._folder is None else None
 
-    def commit(self, contributions: list[Any]) -> list[None]:
-        path, keep = self._path, (shards.INDEX,)
+    def _commit(self, results: list[Any]) -> list[None]:
+        path, self.finite = self._path, all(finite for finite, _ in results)
         if self._index is None:
-            contents = {**self._state, "other_ranks": contributions[1:]}
+            contents = {**self._payload["contents"], "other_ranks": [sent for _, sent in results[1:]]}
         else:
-            shards.check_files(path, self._index["folder"], self._team.size)
+            shards.check_files(path, self._index["folder"], self._ranks.size)
             contents, self._index = self._index, None
-        files.write(path / shards.INDEX if path.is_dir() else path, contents)
+        contents |= {"finite": self.finite, "stateful_by_rank": self._by_rank}
+        write_archive(path / shards.INDEX if path.is_dir() else path, contents, self._allowed)
         if path.is_dir():
-            shards.remove(path, (*keep, contents.get("folder", "")))
-        return [None] * self._team.size
-
-    def abandon(self) -> None:
-        """Delete the shards of a save that will not be committed."""
-        if self._index is not None:
-            with contextlib.suppress(OSError):
-                others = tuple(e.name for e in self._path.iterdir() if e.name != self._index["folder"])
-                shards.remove(self._path, others)
+            shards.remove(path, (shards.INDEX, self._folder or ""))
+        return [None] * self._ranks.size
 
 
-def _identity(survey: _Survey, top: str) -> bytes:
-    """Equal on ranks that are replicas. Buffers may differ among those, as BatchNorm's do under DDP."""
+def _identity(manifest: RankManifest, top: str) -> bytes:
+    """A checksum that is equal on replicas. Buffers may differ among those, as BatchNorm's do under DDP."""
     if top == "optimizer":
-        return survey.entries["optimizer",]
-    model = [(place[1], own) for place, own in survey.entries.items() if place[0] == "model"]
-    return digest([(key, own if key in survey.parameters else None) for key, own in model])
+        return manifest.entries["optimizer",]
+    model = [(key_path[1], own) for key_path, own in manifest.entries.items() if key_path[0] == "model"]
+    return digest([(key, own if key in manifest.parameters else None) for key, own in model])
+
+
+def _differences(own: RankManifest, first: RankManifest) -> _Differences:
+    entries = [key_path for key_path, value in own.entries.items() if first.entries.get(key_path) != value]
+    shared = (at for at, shard in own.shards.items() if at[0] == "stateful" and first.shards.get(at) == shard)
+    return _Differences(entries, frozenset(shared))
+
+
+def _contribution(state: dict[str, Any], plan: _Differences) -> dict[str, Any]:
+    """A rank's entry of `other_ranks`."""
+    own = {
+        top: {at[1]: state[top][at[1]] for at in plan.entries if at[0] == top} for top in ("model", "extra")
+    }
+    stateful = map_tensors(
+        {"stateful": state["stateful"]}, lambda tensor, at: meta_like(tensor) if at in plan.shared else tensor
+    )
+    rest = {key: state[key] for key in ("rng", "scheduler", "types")}
+    return {**own, **stateful, "extra_keys": list(state["extra"]), **rest}

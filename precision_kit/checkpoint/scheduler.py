@@ -1,12 +1,16 @@
 """Checking a saved scheduler against the live one."""
 
 import copy
+import inspect
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from precision_kit._files import FileError, format_names
+from precision_kit.checkpoint.class_check import WEIGHTS_ONLY_HINT, check_class, class_name
 from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.errors import Refusal
-from precision_kit.checkpoint.kinds import WITHOUT, check_kind, class_name
+
+_PROGRESS = {"last_epoch", "last_step", "verbose"}  # Arguments that are not part of the schedule.
 
 
 def _regrouped(state: Mapping[str, Any], order: Sequence[int]) -> dict[str, Any]:
@@ -28,12 +32,31 @@ def _check_parts(scheduler: Any, live: Mapping[str, Any], state: Mapping[str, An
     """`SequentialLR` and `ChainedScheduler` would give each of their parts whatever state is in its place."""
     ours, theirs = live.get("_schedulers", ()), state.get("_schedulers", ())
     if len(ours) != len(theirs):
-        raise Refusal(
-            f"its scheduler has {len(theirs)} parts, and this one {len(ours)}. {WITHOUT.format('scheduler')}"
+        raise FileError(
+            f"its scheduler has {len(theirs)} parts, and this one {len(ours)}. "
+            f"{WEIGHTS_ONLY_HINT.format('scheduler')}"
         )
     for own, saved in zip(ours, theirs, strict=True):
-        check_kind("scheduler", scheduler, None, own, saved)
+        check_class("scheduler", scheduler, None, own, saved)
         _check_parts(scheduler, own, saved)
+
+
+def _changed_settings(scheduler: Any, live: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+    """Describe each argument of the scheduler's constructor that has another value in the saved state."""
+    arguments = set(inspect.signature(type(scheduler).__init__).parameters) - _PROGRESS
+    changed = [
+        f"{key.lstrip('_')}={state[key]!r} in place of {live[key]!r}"
+        for key in live
+        if isinstance(key, str) and key.lstrip("_") in arguments and key in state
+        if _is_setting(live[key]) and _is_setting(state[key]) and live[key] != state[key]
+    ]
+    parts = (getattr(scheduler, "_schedulers", ()), live.get("_schedulers", ()), state.get("_schedulers", ()))
+    return changed + [line for part in zip(*parts, strict=False) for line in _changed_settings(*part)]
+
+
+def _is_setting(value: Any) -> bool:
+    items = value if isinstance(value, (list, tuple, Counter)) else [value]
+    return all(isinstance(item, (int, float, str, type(None))) for item in items)
 
 
 def scheduler_state(scheduler: Any, contents: Contents, groups: list[Any] | None) -> Any:
@@ -41,10 +64,17 @@ def scheduler_state(scheduler: Any, contents: Contents, groups: list[Any] | None
     state, live = copy.deepcopy(contents.scheduler), scheduler.state_dict()
     if not (isinstance(state, Mapping) and isinstance(live, Mapping)):
         return state
-    check_kind("scheduler", scheduler, contents.scheduler_class, live, state)
+    check_class("scheduler", scheduler, contents.scheduler_class, live, state)
     _check_parts(scheduler, live, state)
     regrouped = groups is not None and groups != list(range(len(groups)))
     resized = len(state.get("base_lrs", ())) != len(live.get("base_lrs", state.get("base_lrs", ())))
     if resized or (regrouped and (None in (groups or ()) or class_name(scheduler) is None)):
-        raise Refusal(f"its scheduler was made for other parameter groups. {WITHOUT.format('scheduler')}")
-    return _regrouped(state, groups) if groups and regrouped else state
+        raise FileError(
+            f"its scheduler was made for other parameter groups. {WEIGHTS_ONLY_HINT.format('scheduler')}"
+        )
+    state = _regrouped(state, groups) if groups and regrouped else state
+    if changed := _changed_settings(scheduler, live, state):
+        contents.notes.append(
+            f"the scheduler takes the file's {format_names(changed)}: to change that, set it after loading"
+        )
+    return state

@@ -4,27 +4,34 @@ Each rank writes its own state, with its tensors taken out. A tensor, or a piece
 once by the first rank that holds it. The index says where, and writing it completes the checkpoint.
 """
 
-import functools
 import logging
 import math
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from precision_kit._files import fsync_path, leftover_of
+from precision_kit._files import (
+    DamagedFileError,
+    FileChangedError,
+    FileError,
+    format_names,
+    fsync_path,
+    leftover_of,
+)
+from precision_kit._files.reader import FileReader
+from precision_kit._files.values import is_dense
 from precision_kit._tensors import is_dtensor, local
-from precision_kit.checkpoint import files
-from precision_kit.checkpoint.capture import VERSION, VERSION_KEY, Experts
-from precision_kit.checkpoint.digests import digest, is_dense, tensor_digest
-from precision_kit.checkpoint.errors import DamagedError, Refusal, some
-from precision_kit.checkpoint.pieces import Pieces, offsets_of
-from precision_kit.checkpoint.plain import Place, describe, map_tensors
+from precision_kit.checkpoint.digests import digest, tensor_digest
+from precision_kit.checkpoint.encoding import KeyPath, describe, map_tensors
+from precision_kit.checkpoint.meta_clone import meta_like
+from precision_kit.checkpoint.snapshot import VERSION, VERSION_KEY, Experts
+from precision_kit.checkpoint.stored_shards import StoredShards, offsets_of
 
 INDEX = "precision_kit-index.pt"
 _FOLDER = re.compile(r"shards-[0-9a-f]{16}")
@@ -32,7 +39,7 @@ _FOLDER = re.compile(r"shards-[0-9a-f]{16}")
 logger = logging.getLogger(__name__)
 
 
-class Part(NamedTuple):
+class LocalShard(NamedTuple):
     """What one rank holds of a tensor. `mesh` lists the ranks that hold the rest of a DTensor."""
 
     shape: tuple[int, ...]
@@ -43,7 +50,7 @@ class Part(NamedTuple):
     digest: bytes
 
 
-def part_of(tensor: Any, place: Place, meshes: dict[int, tuple[int, ...]]) -> Part | None:
+def local_shard_of(tensor: Any, key_path: KeyPath, meshes: dict[int, tuple[int, ...]]) -> LocalShard | None:
     """None for a tensor that stays in its rank's state: a scalar, or one that is not dense."""
     mesh = None
     if is_dtensor(tensor):
@@ -51,71 +58,74 @@ def part_of(tensor: Any, place: Place, meshes: dict[int, tuple[int, ...]]) -> Pa
             mesh = meshes[id(tensor.device_mesh)] = tuple(tensor.device_mesh.mesh.flatten().tolist())
     elif not is_dense(tensor) or not tensor.dim():
         return None
-    held, offsets = local(tensor), offsets_of(tensor, describe(place))
-    return Part(tuple(tensor.shape), tensor.dtype, mesh, offsets, tuple(held.shape), tensor_digest(held))
+    held, offsets = local(tensor), offsets_of(tensor, describe(key_path))
+    return LocalShard(
+        tuple(tensor.shape), tensor.dtype, mesh, offsets, tuple(held.shape), tensor_digest(held)
+    )
 
 
-class Assignment(NamedTuple):
-    """A rank's orders: which of its tensors to write, and each tensor's entry in the index."""
+class WritePlan(NamedTuple):
+    """Which of its tensors a rank writes, and each tensor's entry in the index."""
 
     folder: str
-    writes: list[Place]
-    links: dict[Place, int]
+    writes: list[KeyPath]
+    links: dict[KeyPath, int]
 
 
 class Planner:
     """Rank 0's choice of who writes what."""
 
-    def __init__(self, parts: list[dict[Place, Part]]) -> None:
+    def __init__(self, parts: list[dict[KeyPath, LocalShard]]) -> None:
         self.folder, self._parts = f"shards-{secrets.token_hex(8)}", parts
-        self._slots: dict[tuple[Place, bytes], tuple[int, int]] = {}
-        self._writes: list[list[Place]] = [[] for _ in parts]
+        self._slots: dict[tuple[KeyPath, bytes], tuple[int, int]] = {}
+        self._writes: list[list[KeyPath]] = [[] for _ in parts]
         self._entries: dict[tuple[Any, ...], int] = {}
-        self._by_mesh: dict[tuple[Place, tuple[int, ...]], int] = {}
+        self._by_mesh: dict[tuple[KeyPath, tuple[int, ...]], int] = {}
         self._drifted: set[str] = set()
         self.links = [
-            {place: self._link(rank, place, part) for place, part in held.items()}
+            {key_path: self._link(rank, key_path, part) for key_path, part in held.items()}
             for rank, held in enumerate(parts)
         ]
         if self._drifted:
             logger.warning(
-                "The replicas of %s differ between ranks. The first rank's are saved.", some(self._drifted)
+                "The replicas of %s differ between ranks. The first rank's are saved.",
+                format_names(self._drifted),
             )
 
-    def _row(self, rank: int, place: Place, part: Part) -> tuple[int, ...]:
-        if (place, part.digest) not in self._slots:
-            self._slots[place, part.digest] = rank, len(self._writes[rank])
-            self._writes[rank].append(place)
-        return (*self._slots[place, part.digest], *(part.offsets or ()), *part.sizes)
+    def _row(self, rank: int, key_path: KeyPath, part: LocalShard) -> tuple[int, ...]:
+        if (key_path, part.digest) not in self._slots:
+            self._slots[key_path, part.digest] = rank, len(self._writes[rank])
+            self._writes[rank].append(key_path)
+        return (*self._slots[key_path, part.digest], *(part.offsets or ()), *part.sizes)
 
-    def _entry(self, part: Part, rows: list[tuple[int, ...]]) -> int:
+    def _entry(self, part: LocalShard, rows: list[tuple[int, ...]]) -> int:
         entry = (part.shape, part.dtype, part.mesh is not None, tuple(rows))
         return self._entries.setdefault(entry, len(self._entries))
 
-    def _link(self, rank: int, place: Place, part: Part) -> int:
+    def _link(self, rank: int, key_path: KeyPath, part: LocalShard) -> int:
         if part.mesh is None:
-            return self._entry(part, [self._row(rank, place, part)])
-        if (place, part.mesh) not in self._by_mesh:
-            self._by_mesh[place, part.mesh] = self._entry(part, self._rows(place, part))
-        return self._by_mesh[place, part.mesh]
+            return self._entry(part, [self._row(rank, key_path, part)])
+        if (key_path, part.mesh) not in self._by_mesh:
+            self._by_mesh[key_path, part.mesh] = self._entry(part, self._rows(key_path, part))
+        return self._by_mesh[key_path, part.mesh]
 
-    def _rows(self, place: Place, part: Part) -> list[tuple[int, ...]]:
-        pieces: dict[tuple[int, ...], tuple[int, Part]] = {}
+    def _rows(self, key_path: KeyPath, part: LocalShard) -> list[tuple[int, ...]]:
+        pieces: dict[tuple[int, ...], tuple[int, LocalShard]] = {}
         for rank in part.mesh or ():
-            other = self._parts[rank].get(place)
+            other = self._parts[rank].get(key_path)
             if other is not None and other[:3] == part[:3] and other.offsets is not None:
                 _, first = pieces.setdefault(other.offsets, (rank, other))
                 if first.digest != other.digest:
-                    self._drifted.add(describe(place))
+                    self._drifted.add(describe(key_path))
         if sum(math.prod(piece.sizes) for _, piece in pieces.values()) != math.prod(part.shape):
-            raise Refusal(
-                f"the shards of {describe(place)} do not make up the whole tensor. Every rank of its mesh "
+            raise FileError(
+                f"the shards of {describe(key_path)} do not make up the whole tensor. Every rank of its mesh "
                 "must pass it, under the same name."
             )
-        return [self._row(rank, place, piece) for _, (rank, piece) in sorted(pieces.items())]
+        return [self._row(rank, key_path, piece) for _, (rank, piece) in sorted(pieces.items())]
 
-    def assignments(self) -> list[Assignment]:
-        return [Assignment(self.folder, *own) for own in zip(self._writes, self.links, strict=True)]
+    def write_plans(self) -> list[WritePlan]:
+        return [WritePlan(self.folder, *own) for own in zip(self._writes, self.links, strict=True)]
 
     def index(self, experts: list[Experts], identities: dict[str, list[Any]]) -> dict[str, Any]:
         """`identities` has, for the model and the optimizer, a value by rank that is equal for replicas."""
@@ -151,23 +161,25 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True) if wasteful else tensor
 
 
-def write_rank(directory: Path, rank: int, state: dict[str, Any], orders: Assignment) -> None:
-    held: dict[Place, Tensor] = {}
+def rank_contents(state: dict[str, Any], plan: WritePlan) -> dict[str, Any]:
+    """What a rank's file holds: its state without the linked tensors, and the blocks that it stores."""
+    held: dict[KeyPath, Tensor] = {}
 
-    def take_out(tensor: Tensor, place: Place) -> Tensor:
-        if place not in orders.links:
+    def take_out(tensor: Tensor, key_path: KeyPath) -> Tensor:
+        if key_path not in plan.links:
             return tensor
-        held[place] = local(tensor)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        held[key_path] = local(tensor)
+        return meta_like(tensor)
 
-    contents = {"state": map_tensors(state, take_out), "links": orders.links}
-    contents["slots"] = [_compact(held[place]) for place in orders.writes]
-    files.write(rank_file(directory, orders.folder, rank), contents)
+    rest = map_tensors(state, take_out)
+    return {"state": rest, "links": plan.links, "slots": [_compact(held[at]) for at in plan.writes]}
 
 
 def check_files(directory: Path, folder: str, world_size: int) -> None:
     if unseen := [rank for rank in range(world_size) if not rank_file(directory, folder, rank).is_file()]:
-        raise Refusal(f"rank 0 cannot see the file of rank {some(unseen)}: save to a disk that all share.")
+        raise FileError(
+            f"rank 0 cannot see the file of rank {format_names(unseen)}: save to a disk that all share."
+        )
     fsync_path(directory)
     fsync_path(directory.parent)
 
@@ -186,34 +198,52 @@ def remove(directory: Path, keep: tuple[str, ...] = ()) -> None:
         directory.rmdir()
 
 
-class Reader:
-    """Opens the ranks' files as they are needed."""
+class _RankFiles(dict[int, Any]):
+    """The contents of each rank's file, read when it is first asked for."""
 
-    def __init__(self, directory: Path, index: dict[str, Any], trusted: bool) -> None:
+    def __init__(self, reader: FileReader, directory: Path, folder: str) -> None:
+        self._reader, self._directory, self._folder = reader, directory, folder
+
+    def __missing__(self, rank: int) -> Any:
+        path = rank_file(self._directory, self._folder, rank)
+        try:
+            self[rank] = self._reader.read(path).value
+        except FileNotFoundError:
+            if self._reader.was_replaced(self._directory / INDEX):
+                raise FileChangedError("another process replaced or deleted it during the load.") from None
+            raise DamagedFileError(f"{path} is missing: a sharded checkpoint needs all its files.") from None
+        return self[rank]
+
+
+class DirectoryReader:
+    """Opens and verifies the ranks' files as they are needed, each once."""
+
+    def __init__(self, reader: FileReader, directory: Path, index: dict[str, Any]) -> None:
         if not _FOLDER.fullmatch(str(index["folder"])):
-            raise DamagedError(f"{directory / INDEX} is damaged: it names the folder {index['folder']!r}.")
+            raise DamagedFileError(
+                f"{directory / INDEX} is damaged: it names the folder {index['folder']!r}."
+            )
         self.index, self.world_size = index, len(index["layout_of_rank"])
-        self.paths = paths = [rank_file(directory, index["folder"], rank) for rank in range(self.world_size)]
-        self._open: Callable[[int], Any] = functools.cache(lambda rank: files.read(paths[rank], trusted))
+        self._files = _RankFiles(reader, directory, index["folder"])
 
-    def verify(self, rank: int) -> None:
-        if not self.paths[rank].is_file():
-            raise DamagedError(f"{self.paths[rank]} is missing: a sharded checkpoint needs all its files.")
-        files.verify(self.paths[rank])
+    def verify(self, ranks: Iterable[int]) -> None:
+        """Raise if the file of one of these ranks is missing or damaged."""
+        for rank in ranks:
+            self._files[rank]
 
     def _fetch(self, rank: int, slot: int) -> Tensor:
-        return self._open(rank)["slots"][slot]
+        return self._files[rank]["slots"][slot]
 
     def state(self, rank: int) -> dict[str, Any]:
-        """A rank's state, with `Pieces` for its DTensors."""
-        contents = self._open(rank)
+        """A rank's state, with `StoredShards` for its DTensors."""
+        contents = self._files[rank]
 
-        def put_back(tensor: Tensor, place: Place) -> Any:
-            if place not in contents["links"]:
+        def put_back(tensor: Tensor, key_path: KeyPath) -> Any:
+            if key_path not in contents["links"]:
                 return tensor
-            entry = self.index["tensors"][contents["links"][place]]
+            entry = self.index["tensors"][contents["links"][key_path]]
             if entry["sharded"]:
-                return Pieces(torch.Size(entry["shape"]), entry["dtype"], entry["pieces"], self._fetch)
+                return StoredShards(torch.Size(entry["shape"]), entry["dtype"], entry["pieces"], self._fetch)
             return self._fetch(*entry["pieces"][0, :2].tolist())
 
         return map_tensors(contents["state"], put_back)

@@ -1,51 +1,46 @@
 """Checking saved weights against a model, and then loading them."""
 
 import copy
-import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from precision_kit._tensors import is_dtensor
+from precision_kit._files import FileError, format_names
+from precision_kit._files.values import cast_may_lose, cast_problem, fill_ties, same_values
+from precision_kit._tensors import is_dtensor, local
+from precision_kit._warnings import warn_caller
+from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.errors import Refusal, some
-from precision_kit.checkpoint.names import ModelNames
-from precision_kit.checkpoint.pieces import Pieces, Saved, fill, fill_precisely, offsets_of
-
-
-def _hollow(value: Any) -> Tensor:
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")
-
-
-def _stand_in(module: nn.Module) -> nn.Module:
-    """A module that loads as `module` does, but into tensors without memory."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        {k: copy.copy(v) if type(v) in (dict, list, set) else v for k, v in vars(module).items()}
-    )
-    params = {
-        n: p if p is None or is_lazy(p) else nn.Parameter(_hollow(p), False)
-        for n, p in module._parameters.items()
-    }
-    buffers = {n: b if b is None or is_lazy(b) else _hollow(b) for n, b in module._buffers.items()}
-    children = {name: None if child is None else _stand_in(child) for name, child in module._modules.items()}
-    hooks = {  # A hook that is given its module must be given this one.
-        key: functools.partial(vars(hook)["hook"], twin) if getattr(hook, "with_module", False) else hook
-        for key, hook in module._load_state_dict_pre_hooks.items()
-    }
-    vars(twin).update(
-        _parameters=params, _buffers=buffers, _modules=children, _load_state_dict_pre_hooks=hooks
-    )
-    return twin
+from precision_kit.checkpoint.meta_clone import meta_clone, meta_like
+from precision_kit.checkpoint.stored_shards import (
+    Saved,
+    StoredShards,
+    copy_like,
+    copy_preferring_master,
+    fill,
+    offsets_of,
+)
 
 
 def _has_shape(value: Any) -> bool:
-    return isinstance(value, Pieces) or (isinstance(value, Tensor) and not is_lazy(value))
+    return isinstance(value, StoredShards) or (isinstance(value, Tensor) and not is_lazy(value))
+
+
+def _is_int8(value: Any) -> bool:
+    return getattr(value, "dtype", None) == torch.int8
+
+
+def _own_part(target: Tensor, value: Saved) -> Tensor:
+    """The saved values that go into this rank's `target`, or more, in their saved dtype."""
+    if isinstance(value, Tensor):
+        return value
+    fits = _has_shape(target) and target.shape == value.shape and not target.is_meta
+    return local(copy_like(target, value)) if fits else copy.deepcopy(value)  # type: ignore[return-value]
 
 
 def _inner_prefix(saved: Mapping[str, Any], names: ModelNames) -> str:
@@ -60,7 +55,9 @@ def _inner_prefix(saved: Mapping[str, Any], names: ModelNames) -> str:
     counts = {prefix: matches(prefix) for prefix in {key.partition(".")[0] + "." for key in saved}}
     best = sorted(prefix for prefix, count in counts.items() if count and count == max(counts.values()))
     if len(best) > 1:
-        raise Refusal(f"the model fits {some(map(repr, best))} equally well: pass the whole LightningModule.")
+        raise FileError(
+            f"the model fits {format_names(map(repr, best))} equally well: pass the whole LightningModule."
+        )
     return best[0] if best else ""
 
 
@@ -87,36 +84,42 @@ class WeightsPlan:
                 name.removeprefix(prefix) for name in metadata if name.startswith(prefix)
             ).items()
         }
-        self._add_tied_weights()
+        conflicts = self._add_tied_weights()
         self.missing = [key for key in live if key not in self.values]
         self.unexpected = [key for key in self.values if key not in live]
-        misfits = [problem for key in self.values if key in live and (problem := self._misfit(key))]
-        if self.missing or self.unexpected or misfits or any(key.endswith("_int8") for key in live):
-            self._rehearse(misfits)
+        mismatches = {key: problem for key in self.values if key in live and (problem := self._mismatch(key))}
+        if self.missing or self.unexpected or mismatches or any(map(_is_int8, live.values())):
+            self._dry_run_load(mismatches)
         self.unexpected += [key for key in saved if key not in self.keys]
         self._check_keys(list(saved), strict)
+        self._check_values(mismatches, conflicts, strict)
         self.missing = [names.clean(key) for key in self.missing]
         self.weights, self.masters = self._find_weights(), self._find_masters(contents)
 
-    def _add_tied_weights(self) -> None:
-        """safetensors files hold a tied weight under only one of its names."""
+    def _add_tied_weights(self) -> list[str]:
+        """Complete `values` for tied parameters, and return the pairs whose saved values differ."""
         params, clean = self._names.parameters, self._names.clean
-        given = {id(params[clean(key)]): value for key, value in self.values.items() if clean(key) in params}
-        for key in self._names.state:
-            if key not in self.values and id(params.get(clean(key))) in given:
-                self.values[key] = given[id(params[clean(key)])]
+        live = {key: params[clean(key)] for key in self._names.state if clean(key) in params}
+        targets = {id(self.values[key]): param for key, param in live.items() if key in self.values}
 
-    def _misfit(self, key: str) -> str | None:
+        def same(a: Saved, b: Saved) -> bool:
+            if isinstance(a, StoredShards) and isinstance(b, StoredShards):
+                return same_values(_own_part(targets[id(a)], a), _own_part(targets[id(a)], b))
+            return isinstance(a, Tensor) and isinstance(b, Tensor) and (is_dtensor(a) or same_values(a, b))
+
+        return fill_ties(live, self.values, same)
+
+    def _mismatch(self, key: str) -> str | None:
         target, value = self._names.state[key], self.values[key]
         if not _has_shape(target) or key.endswith("_extra_state"):
             return None
         if target.is_meta:
-            raise Refusal(f"{key} is on the meta device: call model.to_empty(device=...) before loading.")
+            raise FileError(f"{key} is on the meta device: call model.to_empty(device=...) before loading.")
         if not _has_shape(value):
             return f"{key} is a {type(value).__name__} in the file, not a tensor"
         if isinstance(value, Tensor) and (value.is_meta or is_dtensor(value)):
-            raise Refusal(f"its {key} is a meta tensor or one rank's shard, so it lacks values.")
-        if value.dtype == torch.int8 and target.is_floating_point():
+            raise FileError(f"its {key} is a meta tensor or one rank's shard, so it lacks values.")
+        if _is_int8(value) and target.is_floating_point():
             return f"{key} holds int8 codes in the file, but floats in the model"
         if value.shape != target.shape:
             return f"{key} has shape {tuple(value.shape)} in the file and {tuple(target.shape)} in the model"
@@ -128,40 +131,58 @@ class WeightsPlan:
         state._metadata = copy.deepcopy(self._metadata)
         return state
 
-    def _rehearse(self, misfits: list[str]) -> None:
-        """Modules may rename, convert or resize what they load, so let a stand-in say what really fits."""
+    def _dry_run_load(self, mismatches: dict[str, str]) -> None:
+        """Modules may rename, convert or resize what they load, so let a meta clone say what really fits."""
         live = self._names.state
         withheld = {key for key in live if not _has_shape(live[key]) or key.endswith("_extra_state")}
-        values = {k: _hollow(v) if isinstance(v, Pieces) else v for k, v in self.values.items()}
-        twin = _stand_in(self._names.model)
+        values = {k: meta_like(v) if isinstance(v, StoredShards) else v for k, v in self.values.items()}
+        twin = meta_clone(self._names.model)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # That a copy to the meta device does nothing.
                 state = self._state_dict({k: v for k, v in values.items() if k not in withheld})
                 result = twin.load_state_dict(state, strict=False)
         except Exception as error:
-            cause = some(misfits, 3) or " ".join(str(error).split())[:600].rstrip(".")
-            raise Refusal(f"it does not fit the model: {cause}. Build the model as it was saved.") from error
+            cause = format_names(mismatches.values(), 3) or " ".join(str(error).split())[:600].rstrip(".")
+            raise FileError(
+                f"it does not fit the model: {cause}. Build the model as it was saved."
+            ) from error
         floats = {name for name, _ in twin.named_parameters(remove_duplicate=False)}
-        if codes := [problem for problem in misfits if "int8" in problem and problem.split()[0] in floats]:
-            raise Refusal(f"{some(codes, 3)}. Call convert_to_int8(model) before loading.")
+        if codes := [
+            problem for key, problem in mismatches.items() if key in floats and _is_int8(values[key])
+        ]:
+            raise FileError(f"{format_names(codes, 3)}. Call convert_to_int8(model) before loading.")
         if result is not None:  # An override of load_state_dict may return nothing.
             self.missing = [key for key in result.missing_keys if key not in withheld or key not in values]
             self.unexpected = list(result.unexpected_keys)
 
     def _check_keys(self, saved: list[str], strict: bool) -> None:
         live = self._names.state
-        quantized = any(key.endswith("_int8") for key in self.unexpected)
+        quantized = any(_is_int8(self.values.get(key)) for key in self.unexpected)
         hint = " It holds int8 layers: call convert_to_int8(model) before loading." if quantized else ""
         if live and set(self.values) <= set(self.unexpected):
-            raise Refusal(
-                f"none of its keys ({some(saved, 3)}) is one of the model's ({some(live, 3)}). It is another "
-                f"model's checkpoint.{hint}"
+            raise FileError(
+                f"none of its keys ({format_names(saved, 3)}) is one of the model's "
+                f"({format_names(live, 3)}). It is another model's checkpoint.{hint}"
             )
         if strict and (self.missing or self.unexpected):
-            lacks = [f"it lacks {some(self.missing)}"] if self.missing else []
-            has = [f"the model lacks {some(self.unexpected)}"] if self.unexpected else []
-            raise Refusal(f"{', and '.join(lacks + has)}.{hint} To load the rest, pass strict=False.")
+            lacks = [f"it lacks {format_names(self.missing)}"] if self.missing else []
+            has = [f"the model lacks {format_names(self.unexpected)}"] if self.unexpected else []
+            raise FileError(f"{', and '.join(lacks + has)}.{hint} To load the rest, pass strict=False.")
+
+    def _check_values(self, mismatches: Collection[str], conflicts: list[str], strict: bool) -> None:
+        """Refuse saved values that the model would not hold after the load."""
+        if conflicts:
+            problem = f"{format_names(conflicts, 3)} are tied in the model, and differ in the file"
+            if strict:
+                raise FileError(f"{problem}. Untie them, or pass strict=False to load the later one of each.")
+            warn_caller(f"{problem}. The later one of each is loaded.")
+        for key, value in self.values.items():
+            target: Any = self._names.state.get(key)
+            fits = key not in mismatches and _has_shape(target) and not key.endswith("_extra_state")
+            risky = fits and cast_may_lose(value.dtype, target.dtype)
+            if risky and (lost := cast_problem(key, _own_part(target, value), target)):
+                raise FileError(f"{lost}. Build the model in {value.dtype}.")
 
     def clean_name(self, saved: str) -> str:
         return self._names.clean(self.keys.get(saved) or self._names.match([saved])[saved])
@@ -186,7 +207,7 @@ class WeightsPlan:
         live, values = self._names.state, {}
         for key, value in self.values.items():
             target: Any = live.get(key)
-            in_place = isinstance(value, Pieces) or is_dtensor(target)
+            in_place = isinstance(value, StoredShards) or is_dtensor(target)
             if in_place and _has_shape(target) and target.shape == value.shape:
                 values[key] = fill(target, value)  # The load then copies it onto itself, which is free.
             elif isinstance(value, Tensor) and not key.endswith("_extra_state"):
@@ -199,4 +220,4 @@ class WeightsPlan:
             if weight is None or master is None:
                 continue
             if param.dtype != weight.dtype or param.dtype == master.dtype:
-                fill_precisely(param, weight, master)
+                copy_preferring_master(param, weight, master)

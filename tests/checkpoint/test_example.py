@@ -18,11 +18,11 @@ def test_the_example_ends_the_same_after_a_kill(tmp_path, monkeypatch, capsys):
 
     command = [sys.executable, *arguments("killed")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=python_env()) as process:
-        lines = [process.stdout.readline() for _ in range(3)]
+        lines = [process.stdout.readline() for _ in range(8)]
         process.kill()
-    assert lines[2].startswith("step 14:")
+    assert lines[7].startswith("step 49: epoch 1,")  # An epoch has 32 steps.
     last = pk.CheckpointManager(tmp_path / "killed").latest_step
     resumed, unbroken = run("killed"), run("unbroken")
-    assert 14 <= last < 300 and resumed[0] == f"Resuming after step {last}."
+    assert 42 <= last < 300 and resumed[0] == f"Resuming after step {last}."
     assert resumed[1:] == unbroken[1 - len(resumed) :]
     assert float(resumed[-1].split()[1].rstrip("%,")) > 90

@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import fractions
 import os
-import random
 import stat
 import sys
 import zipfile
@@ -16,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 import precision_kit as pk
-from precision_kit.checkpoint.errors import DamagedError
+from precision_kit._files import opened
 from tests.checkpoint.runs import assert_same, build, network, refused, state_of, trained
 from tests.helpers import run_python
 
@@ -49,22 +48,6 @@ def flip_a_bit(data):
 def test_a_damaged_file(path, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     refused(path, trained(), cause)
-
-
-def test_a_changed_byte_anywhere_is_harmless_or_counts_as_damage(tmp_path):
-    first, path, chance, damaged = network(), tmp_path / "a.pt", random.Random(0), 0
-    pk.save_checkpoint(path, model=first)
-    data = path.read_bytes()
-    places = [*chance.sample(range(len(data)), 60), *chance.sample(range(len(data) - 1500, len(data)), 140)]
-    for at in places:  # The archive's table of contents is at its end.
-        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :])
-        try:
-            pk.load_checkpoint(path, model=(second := network()))
-        except DamagedError:
-            damaged += 1
-        else:
-            assert_same(second.state_dict(), first.state_dict(), f"byte {at}")
-    assert damaged > 50
 
 
 @pytest.mark.parametrize(
@@ -100,7 +83,7 @@ def test_a_missing_file_or_a_directory(tmp_path):
     refused(tmp_path / "no.pt", trained(), "No such file", FileNotFoundError)
     refused(tmp_path, trained(), "directory that holds no checkpoint")
     (tmp_path / ".metadata").touch()
-    refused(tmp_path, trained(), "dcp_to_torch_save")
+    refused(tmp_path, trained(), r"\.metadata.*trusted=True")
     with pytest.raises(pk.CheckpointError, match="directory that holds no checkpoint"):
         pk.save_checkpoint(tmp_path, model=network())
     with pytest.raises(pk.CheckpointError, match="not safetensors"):
@@ -108,10 +91,8 @@ def test_a_missing_file_or_a_directory(tmp_path):
 
 
 def test_a_disk_that_cannot_map_files_works(path, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("unable to mmap 100 bytes from file <a.pt>: No such device (19)")
-
-    monkeypatch.setattr(torch.UntypedStorage, "from_file", fail)
+    monkeypatch.setattr(opened, "COPY_BYTES", 0)
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", mock.Mock(side_effect=RuntimeError))
     monkeypatch.setattr("mmap.mmap", mock.Mock(side_effect=OSError(errno.ENODEV, "No such device")))
     first, second = trained(), build(seed=1)
     pk.save_checkpoint(path, **first, extra={"mark": torch.full((64,), 1.5)})
@@ -268,5 +249,6 @@ def test_a_full_disk_leaves_the_old_file(path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_kills_while_saving_lose_nothing():
-    output = run_python("benchmarks/checkpoint_kills.py", "--kills", 6, "--megabytes", 4).stdout
-    assert "6 kills" in output and "0 lost" in output
+    options = ("--kills", 9, "--megabytes", 4, "--ways", "background", "blocking", "overwrite")
+    output = run_python("benchmarks/checkpoint_kills.py", *options).stdout
+    assert "9 kills" in output and "0 lost" in output

@@ -1,8 +1,9 @@
 """Files of other tools. timm, open_clip and Lightning write theirs here."""
 
 import argparse
+import zipfile
 from collections import OrderedDict
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -227,3 +228,14 @@ def test_bad_scaler_states():
             pk.convert_scaler_state(state)
     with pytest.raises(ValueError, match="to must be"):
         pk.convert_scaler_state(APEX, to="jax")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_file_written_on_windows(tmp_path, trusted):
+    first, second, out = network(), network(), PureWindowsPath("C:/runs/a")
+    torch.save({"state_dict": first.state_dict(), "args": argparse.Namespace(out=out)}, tmp_path / "a.pt")
+    with zipfile.ZipFile(tmp_path / "a.pt") as old, zipfile.ZipFile(tmp_path / "b.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"\nPureWindowsPath\n", b"\nWindowsPath\n"))
+    assert pk.load_checkpoint(tmp_path / "b.pt", model=second, trusted=trusted).extra["args"].out == out
+    assert_same(second.state_dict(), first.state_dict())

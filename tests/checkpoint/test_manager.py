@@ -118,3 +118,44 @@ def test_bad_arguments(tmp_path):
     for step, error in ((-1, ValueError), (None, TypeError), (True, TypeError)):
         with pytest.raises(error, match="step must be"):
             pk.CheckpointManager(tmp_path).save(step, model=nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("broken", ["weight", "running_var", "exp_avg"])
+def test_the_last_finite_step_outlasts_any_that_are_not(tmp_path, caplog, broken, background):
+    model = nn.BatchNorm1d(2)
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    run = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    model(torch.randn(4, 2)).sum().backward()
+    run["optimizer"].step()
+    tensor = {**model.state_dict(), **run["optimizer"].state[model.weight]}[broken]
+    for step, value in enumerate([1, 2, torch.nan, torch.nan, torch.nan, torch.nan, 3]):
+        tensor[0] = value
+        manager = pk.CheckpointManager(tmp_path, keep=2)  # A restart forgets nothing.
+        manager.save(step, **run, background=background)
+        manager.wait()
+        if step == 5:
+            assert manager.steps == [1, 4, 5] and "Step 1, the last finite one, is kept" in caplog.text
+            assert manager.load(**run).step == 5 and "optimizer state hold NaN" in caplog.text
+            tensor = {**model.state_dict(), **run["optimizer"].state[model.weight]}[broken]
+    assert manager.steps == [5, 6]
+
+
+def test_a_finite_step_that_is_damaged_or_does_not_say_is_not_the_last_one(tmp_path):
+    manager, model = pk.CheckpointManager(tmp_path, keep=3), nn.Linear(1, 1)
+    save(manager, 1, 2, 3)
+    stored = torch.load(manager.path(2))
+    torch.save({key: value for key, value in stored.items() if key != "finite"}, manager.path(2))
+    os.truncate(manager.path(3), 500)
+    model.weight.data.fill_(torch.inf)
+    for step in range(4, 9):
+        manager.save(step, model=model)
+    assert manager.steps == [1, 2, 3, 6, 7, 8]
+
+
+@pytest.mark.parametrize("link", ["disk", "disk/run", "disk/run/step-00000001.pt"])
+def test_a_link_to_a_disk_that_is_gone_is_not_a_fresh_start(tmp_path, link):
+    (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / link).symlink_to(tmp_path / "gone")
+    with pytest.raises(FileNotFoundError):
+        load(pk.CheckpointManager(tmp_path / "disk/run"))

@@ -323,3 +323,53 @@ def test_bad_arguments(tmp_path, options, error, match):
             with pytest.raises(error, match=match):
                 call(**arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_two_saved_weights_do_not_go_into_one_tied_parameter(tmp_path):
+    saved, model = (nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    model[1].weight = model[0].weight
+    pk.save_checkpoint(tmp_path / "a.pt", model=saved)
+    refused(tmp_path / "a.pt", {"model": model}, "0.weight and 1.weight are tied in the model")
+    with pytest.warns(pk.PrecisionKitWarning, match="later one"):
+        pk.load_checkpoint(tmp_path / "a.pt", model=model, strict=False)
+    assert torch.equal(model[0].weight, saved[1].weight)
+    saved[0].weight.data.copy_(saved[1].weight)
+    pk.save_checkpoint(tmp_path / "a.pt", model=saved)
+    assert not pk.load_checkpoint(tmp_path / "a.pt", model=model).missing_keys
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "fits"),
+    [
+        (torch.tensor([1.0, -1e5]), torch.zeros(2).half(), False),
+        (torch.tensor([torch.inf, 1e5]).bfloat16(), torch.zeros(2).half(), False),
+        (torch.tensor([1e300], dtype=torch.float64), torch.zeros(1), False),
+        (torch.tensor([2**40]), torch.zeros(1).int(), False),
+        (torch.tensor([0.5]), torch.zeros(1).long(), False),
+        (torch.tensor([65504.0, -torch.inf, 1e-9]), torch.zeros(3).half(), True),
+        (torch.tensor([-1e9]), torch.tensor([-1e9]).half(), True),
+        (torch.tensor([7.0]), torch.zeros(1).long(), True),
+    ],
+)
+def test_a_value_that_the_models_dtype_cannot_hold(tmp_path, saved, live, fits):
+    torch.save({"value": saved}, tmp_path / "a.pt")
+    (model := nn.Module()).register_buffer("value", live.clone())
+    if fits:
+        pk.load_checkpoint(tmp_path / "a.pt", model=model)
+        assert torch.equal(model.value, saved.to(live.dtype))
+    else:
+        refused(
+            tmp_path / "a.pt", {"model": model}, f"value holds .* which {live.dtype} cannot", strict=False
+        )
+
+
+def test_a_schedule_that_the_file_overrides_is_pointed_out(tmp_path, caplog):
+    pk.save_checkpoint(tmp_path / "a.pt", **steps(grouped([0, 1, 2]), 2))
+    pk.load_checkpoint(tmp_path / "a.pt", **grouped([0, 1, 2]))
+    assert not caplog.text
+    longer = grouped([0, 1, 2])
+    parts = [lr_scheduler.LinearLR(longer["optimizer"], total_iters=2)]
+    parts.append(lr_scheduler.CosineAnnealingLR(longer["optimizer"], 20))
+    longer["scheduler"] = lr_scheduler.SequentialLR(longer["optimizer"], parts, [5])
+    pk.load_checkpoint(tmp_path / "a.pt", **longer)
+    assert "milestones=[4] in place of [5], T_max=9 in place of 20" in caplog.text

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import precision_kit as pk
 from examples.moe_layer import MoELayer
-from precision_kit.checkpoint import files, shards, team
+from precision_kit.checkpoint import coordinator, save, shards
 from precision_kit.checkpoint.digests import tensor_digest
 from tests.checkpoint.runs import PRECISIONS, assert_same, build, network, refused, state_of, train
 from tests.ranks import run_ranks
@@ -203,7 +203,9 @@ def failing(device, folder):
 
     with pytest.raises(pk.CheckpointError, match=r"extra\['a'\] is a builtins.object"):
         pk.save_checkpoint(path, **run, step=3, extra={"a": object() if rank else 1})
-    full = mock.patch.object(files, "write", side_effect=OSError("disk is full") if rank else files.write)
+    full = mock.patch.object(
+        save, "write_archive", side_effect=OSError("disk is full") if rank else save.write_archive
+    )
     with full, pytest.raises(OSError if rank else pk.CheckpointError, match="disk is full"):
         pk.save_checkpoint(path, **run, step=3)
     with pytest.raises(pk.CheckpointError, match=r"rank 1 is to save .*1\.pt"):
@@ -245,7 +247,7 @@ def absent(device, folder):
         dist.barrier()
     assert pk.load_checkpoint(folder / "a.pt", model=model).step == 1
 
-    run, write = sharded(device, 0), files.write
+    run, write = sharded(device, 0), save.write_archive
 
     def stalled(*args):
         while rank and not (folder / "gave up").exists():
@@ -253,7 +255,10 @@ def absent(device, folder):
         write(*args)
 
     dist.barrier()
-    with mock.patch.object(files, "write", stalled), pytest.raises(TimeoutError, match="did not finish"):
+    with (
+        mock.patch.object(save, "write_archive", stalled),
+        pytest.raises(TimeoutError, match="did not finish"),
+    ):
         pk.CheckpointManager(folder / "slow").save(1, **run, timeout=3)
     (folder / "gave up").touch()
     dist.barrier()
@@ -279,9 +284,12 @@ def restarted(device, folder):
     pk.save_checkpoint(folder / "a.pt", model=model, step=1)
     for late in (1, 0):
         if rank:  # It has asked to save, and is killed while it waits for rank 0.
-            with mock.patch.object(team.Team, "_wait", side_effect=SystemExit), pytest.raises(SystemExit):
+            with (
+                mock.patch.object(coordinator.RankCoordinator, "_wait", side_effect=SystemExit),
+                pytest.raises(SystemExit),
+            ):
                 pk.save_checkpoint(folder / "a.pt", model=model, step=2)
-        team._Meeting.swept = False  # As in a new process.
+        coordinator._StoreRound.swept = False  # As in a new process.
         dist.barrier()
         time.sleep(0.3 * (rank == late))
         assert pk.load_checkpoint(folder / "a.pt", model=model, timeout=30).step == 1

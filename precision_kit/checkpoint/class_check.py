@@ -1,0 +1,45 @@
+"""Telling whether a saved optimizer or scheduler is of the same class as the live one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from precision_kit._files import FileError, format_names
+
+# How a step is computed belongs to the machine that resumes, not to the run.
+IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+# What one release of an optimizer or scheduler has and another lacks, or what a scheduler adds to a group.
+_INCIDENTAL = {
+    *IMPLEMENTATION,
+    *("amsgrad", "maximize", "decoupled_weight_decay", "param_names", "initial_lr", "max_lr", "min_lr"),
+    *("base_momentum", "max_momentum", "verbose", "_get_lr_called_within_step", "_is_initial", "_last_lr"),
+}
+WEIGHTS_ONLY_HINT = "To load the weights alone, pass mode='eval' or leave out the {}."
+
+
+def inner_optimizers(optimizer: Any) -> Sequence[Any]:
+    """The optimizers that a wrapper holds, or else the optimizer itself."""
+    return getattr(optimizer, "optimizers", None) or [getattr(optimizer, "optimizer", optimizer)]
+
+
+def class_name(value: Any) -> str | None:
+    """The name of torch's own optimizer or scheduler class behind `value`, if it has one."""
+    if isinstance(value, Optimizer) and len(inner := inner_optimizers(value)) == 1:
+        value = inner[0]
+    return type(value).__name__ if type(value).__module__.startswith("torch.optim") else None
+
+
+def check_class(what: str, live: Any, saved_class: str | None, ours: Any, theirs: Any) -> None:
+    """Another class shows in its name if both are torch's, or else in settings that each alone has."""
+    classes = {class_name(live), saved_class}
+    if None not in classes and len(classes) == 2 and classes != {"Adam", "AdamW"}:
+        raise FileError(
+            f"its {what} is {saved_class}, not {class_name(live)}. {WEIGHTS_ONLY_HINT.format(what)}"
+        )
+    lacking, unknown = set(ours) - set(theirs) - _INCIDENTAL, set(theirs) - set(ours) - _INCIDENTAL
+    if lacking and unknown and None in classes:
+        raise FileError(
+            f"its {what} is of another kind: it has {format_names(sorted(map(str, unknown)), 3)} where "
+            f"this one has {format_names(sorted(map(str, lacking)), 3)}. {WEIGHTS_ONLY_HINT.format(what)}"
+        )
