@@ -58,7 +58,8 @@ def compare_background(run: dict[str, Any], repeats: int, folder: Path) -> str:
     blocking, background = map(statistics.median, stopped.values())
     return (
         f"a background save stops training for {background:.2f} s against a blocking one's {blocking:.2f} s "
-        f"({background / blocking:.2f}x; the target is 0.33x or less)"
+        f"({background / blocking:.2f}x; the target is 0.33x or less), and the first for "
+        f"{stopped[True][0]:.2f} s"
     )
 
 

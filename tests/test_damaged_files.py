@@ -68,6 +68,13 @@ def test_a_checkpoint(tmp_path, chance, count=400):
     assert count_refusals(path, chance, count, load, DamagedError) > count / 2
 
 
+def test_a_record_that_takes_the_name_of_another(tmp_path):
+    pk.save_checkpoint(path := tmp_path / "a.pt", model=network())
+    path.write_bytes(b"data/1".join(path.read_bytes().rsplit(b"data/0", 1)))
+    with pytest.raises(DamagedError):
+        pk.load_checkpoint(path, model=network())
+
+
 def test_a_checkpoint_directory(tmp_path, chance, count=60):
     path = shutil.copytree(ROOT / "tests/data/checkpoints-v1/fsdp.pt", tmp_path / "a.pt")
 

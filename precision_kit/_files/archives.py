@@ -42,7 +42,8 @@ def _records(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 def _is_intact(file: OpenFile, archive: zipfile.ZipFile) -> bool:
     """Compare the bytes that torch will read with the archive's checksums, which `torch.load` does not."""
     records, offsets, stored = _records(archive), archive_offsets(file.stream), {}
-    if not records.keys() <= offsets.keys() or len(offsets) > len(archive.infolist()):
+    names = archive.namelist()
+    if not records.keys() <= offsets.keys() or not len(offsets) <= len(set(names)) == len(names):
         return False
     for name, info in records.items():
         compressed = info.compress_type != zipfile.ZIP_STORED

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from precision_kit._checks import check_number
 from precision_kit._files import DamagedFileError, FileChangedError, FileError, format_names
 from precision_kit._torch_private import default_store, process_group_timeout
-from precision_kit.checkpoint import background
+from precision_kit.checkpoint.background import join_writer
 from precision_kit.checkpoint.errors import ChangedError, CheckpointError, DamagedError
 from precision_kit.checkpoint.heartbeat import Heartbeat
 from precision_kit.distributed import get_rank, get_world_size
@@ -65,7 +65,7 @@ class RankCoordinator:
             timeout = check_number("timeout", timeout, lambda x: x > 0, "a positive number of seconds")
         self.call, self.collective, self._timeout, self._steps = call, collective, timeout, 0
         self.rank, self.size = (get_rank(), get_world_size()) if collective else (0, 1)
-        background.join()
+        join_writer()
         if self.size > 1:
             # A background save goes on with these, even if the process group is destroyed meanwhile.
             self._store = dist.PrefixStore("precision_kit/checkpoint", default_store())

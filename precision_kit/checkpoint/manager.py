@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 from precision_kit._files import FileError, FilePath, check_links, checked_path, format_names, leftover_of
 from precision_kit._warnings import warn_caller
 from precision_kit.checkpoint import shards
-from precision_kit.checkpoint.background import join as join_writer
-from precision_kit.checkpoint.background import start as start_writer
+from precision_kit.checkpoint.background import HostBuffer, join_writer, start_writer
 from precision_kit.checkpoint.coordinator import RankCoordinator
 from precision_kit.checkpoint.errors import CheckpointError, DamagedError
 from precision_kit.checkpoint.load import LoadRequest, LoadResult, load_with
@@ -52,6 +51,7 @@ class CheckpointManager:
         >>> manager.wait()
     """
 
+    _buffer: HostBuffer | None = None
     _error: BaseException | None = None  # Of a background save, until a call raises it.
     _nonfinite: frozenset[int] = frozenset()  # Steps that are known not to be finite.
 
@@ -109,7 +109,8 @@ class CheckpointManager:
         It first waits for a save in flight, and raises what that raised.
 
         Args:
-            background: Return once the state is copied to the host, and write it on a thread.
+            background: Return once the state is copied to the host, and write it on a thread. The manager
+                keeps the memory of that copy for the next save.
 
         Returns:
             The checkpoint's path.
@@ -124,7 +125,8 @@ class CheckpointManager:
             save = Save(ranks, path)
             save.prepare(SaveRequest(model, optimizer, scheduler, stateful, step, epoch, extra))
             if background:
-                save.copy_to_host()
+                self._buffer = self._buffer or HostBuffer()
+                save.copy_to_host(self._buffer)
                 start_writer(lambda: self._finish_in_background(ranks, save, step))
                 stack.pop_all()
             else:

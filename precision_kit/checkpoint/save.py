@@ -17,7 +17,8 @@ from precision_kit._files.values import is_finite
 from precision_kit._tensors import is_dtensor, local
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint import background, shards
+from precision_kit.checkpoint import shards
+from precision_kit.checkpoint.background import HostBuffer
 from precision_kit.checkpoint.coordinator import RankCoordinator
 from precision_kit.checkpoint.digests import digest, tensor_digest
 from precision_kit.checkpoint.encoding import KeyPath, describe, find_tensors, map_tensors
@@ -122,9 +123,9 @@ class Save:
         ]
         self._state, self._payload = {}, {"contents": contents, "checked": checked}
 
-    def copy_to_host(self) -> None:
+    def copy_to_host(self, buffer: HostBuffer) -> None:
         """Copy what this rank writes, so that training may go on during `write`."""
-        self._ranks.run(lambda: self._payload.update(background.copy_to_host(self._payload)))
+        self._ranks.run(lambda: self._payload.update(buffer.copy(self._payload)))
 
     def write(self) -> None:
         """Write this rank's part. When all ranks have, rank 0 completes the checkpoint."""

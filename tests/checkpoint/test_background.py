@@ -50,6 +50,22 @@ def test_tied_weights_are_copied_and_stored_once(tmp_path):
     assert manager.path(1).stat().st_size < 1.2 * model[0].weight.nbytes
 
 
+def test_tensors_of_any_layout_in_a_buffer_that_is_used_again(tmp_path, device):
+    manager, whole = pk.CheckpointManager(tmp_path), torch.randn(2, 3, 4, 5, device=device)
+    for step, base in enumerate([whole[:1], whole, -whole[:1]]):
+        extra = {
+            "channels last": base.contiguous(memory_format=torch.channels_last),
+            "views": [base[..., ::2], base.mT, base[:, :1].expand_as(base), base[:0], base.sum()],
+            "dtypes": [(base > 0).flatten()[:3], base.double(), base.bfloat16(), (base * 1j).conj()],
+            "sparse": base.to_sparse(),
+        }
+        manager.save(step, model=nn.ReLU(), extra=extra, background=True)
+        loaded = manager.load(model=nn.ReLU()).extra
+        assert_same(loaded, extra)
+        assert loaded["channels last"].stride() == extra["channels last"].stride()
+    assert len(pickle.dumps(manager)) < 1000
+
+
 def test_at_most_one_save_is_in_flight(tmp_path, gate):
     first, second, model = *(pk.CheckpointManager(tmp_path / name) for name in "ab"), nn.Linear(1, 1)
     first.save(1, model=model, background=True)

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import precision_kit as pk
+from precision_kit.checkpoint.reader import stored_as_finite
 from tests.checkpoint.runs import assert_same
 from tests.checkpoint.test_ranks import whole
 from tests.helpers import ROOT
@@ -66,9 +67,20 @@ def test_in_one_process(name):
     check(name, "single")
 
 
+def test_the_optional_entries():
+    """A file of two ranks, each with its own loss scale and its own buffer in the EMA."""
+    ema, scaler = nn.BatchNorm1d(2), torch.amp.GradScaler("cpu")
+    path, model = DATA / "stateful.pt", nn.Linear(1, 1)
+    pk.load_checkpoint(path, model=model, stateful={"ema": ema, "scaler": scaler}, strict=False)
+    assert ema.weight.tolist() == [3, 3] and ema.running_mean.tolist() == [5 + pk.get_rank()] * 2
+    assert scaler.get_scale() == (8 + 8 * pk.get_rank() if pk.get_world_size() == 2 else 2**16)
+    assert stored_as_finite(path)
+
+
 def check_all(device):
     for name in ("ddp", "fsdp", "experts"):
         check(name, name, device)
+    test_the_optional_entries()
 
 
 def test_on_two_ranks():
