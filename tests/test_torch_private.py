@@ -1,7 +1,6 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
 import datetime
-
 from pathlib import Path
 
 import pytest
@@ -51,6 +50,8 @@ def test_the_default_groups_store_and_timeout(monkeypatch):
         assert (private.default_store().get("key"), private.process_group_timeout()) == (b"value", 7)
     finally:
         torch.distributed.destroy_process_group()
+
+
 def test_compiling_is_told_from_exporting():
     class Probe(torch.nn.Module):
         def forward(self, x):

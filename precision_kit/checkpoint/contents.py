@@ -18,6 +18,7 @@ class Contents:
         scaler_key: The entry of `extra` that has nothing more to give once `scalers` are loaded.
         stateful_of_other_ranks: The keys of `stateful` that differed by rank at another world size.
         nested: Whether the model may be one attribute of the saved module, as under Lightning.
+        key_hint: A sentence to add to the error if the keys are not the model's.
         notes: What a resume from this will lack.
     """
 
@@ -37,6 +38,7 @@ class Contents:
     scalers: list[dict[str, Any]] = field(default_factory=list)
     scaler_key: str | None = None
     nested: bool = False
+    key_hint: str = ""
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -44,6 +44,8 @@ def read_folder(reader: FileReader, folder: Path, needed: Collection[str]) -> Co
         stored |= {key: state[key] for key in ("global_step", "epoch") if state.get(key) is not None}
     contents = read_foreign(stored)
     contents.nested = SHARDING_KEY in metadata
+    if (folder / "config.json").is_file():
+        contents.key_hint = " transformers renames some weights in its files: from_pretrained undoes that."
     present = [path.name for path in sorted(folder.iterdir()) if not path.name.endswith((".json", ".md"))]
     if left := [name for name in present if name.startswith(_TRAINING_STATE) and name not in used]:
         contents.notes.append(f"these files are not loaded: {format_names(left, 10)}")

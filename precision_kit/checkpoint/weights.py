@@ -91,7 +91,7 @@ class WeightsPlan:
         if self.missing or self.unexpected or mismatches or any(map(_is_int8, live.values())):
             self._dry_run_load(mismatches)
         self.unexpected += [key for key in saved if key not in self.keys]
-        self._check_keys(list(saved), strict)
+        self._check_keys(list(saved), strict, contents.key_hint)
         self._check_values(mismatches, conflicts, strict)
         self.missing = [names.clean(key) for key in self.missing]
         self.weights, self.masters = self._find_weights(), self._find_masters(contents)
@@ -156,10 +156,10 @@ class WeightsPlan:
             self.missing = [key for key in result.missing_keys if key not in withheld or key not in values]
             self.unexpected = list(result.unexpected_keys)
 
-    def _check_keys(self, saved: list[str], strict: bool) -> None:
+    def _check_keys(self, saved: list[str], strict: bool, hint: str) -> None:
         live = self._names.state
         quantized = any(_is_int8(self.values.get(key)) for key in self.unexpected)
-        hint = " It holds int8 layers: call convert_to_int8(model) before loading." if quantized else ""
+        hint = " It holds int8 layers: call convert_to_int8(model) before loading." if quantized else hint
         if live and set(self.values) <= set(self.unexpected):
             raise FileError(
                 f"none of its keys ({format_names(saved, 3)}) is one of the model's "

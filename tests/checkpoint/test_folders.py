@@ -32,6 +32,15 @@ def test_save_pretrained(tmp_path, shard_size, name, caplog):
     assert not [record for record in caplog.records if record.name.startswith("precision_kit")]
 
 
+def test_keys_that_transformers_renames_are_refused_with_the_way_out(tmp_path):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+    model.save_pretrained(tmp_path)
+    refused(tmp_path, {"model": model}, "experts.*from_pretrained")
+
+
 def write_shards(folder, state, save=save_file, name="model-{}-of-9.safetensors", index=INDEX):
     files = {key: name.format(number) for number, key in enumerate(state)}
     for key, file in files.items():
