@@ -16,7 +16,8 @@ class Contents:
         parameter_dtypes: The dtype of each. The weights do not tell it: apex widens its state dicts.
         scalers: Another tool's loss scalers, under our keys. Ours are in the optimizer's "amp" entry.
         scaler_key: The entry of `extra` that has nothing more to give once `scalers` are loaded.
-        stateful_of_other_ranks: The keys of `stateful` that differed by rank at another world size.
+        world_size: The number of ranks of the run that saved it, if the file says.
+        stateful_by_rank: The keys of `stateful` whose states differed between those ranks.
         nested: Whether the model may be one attribute of the saved module, as under Lightning.
         key_hint: A sentence to add to the error if the keys are not the model's.
         notes: What a resume from this will lack.
@@ -34,7 +35,8 @@ class Contents:
     epoch: Any = None
     extra: dict[Any, Any] = field(default_factory=dict)
     stateful: dict[str, Any] = field(default_factory=dict)
-    stateful_of_other_ranks: list[str] = field(default_factory=list)
+    stateful_by_rank: list[str] = field(default_factory=list)
+    world_size: int | None = None
     scalers: list[dict[str, Any]] = field(default_factory=list)
     scaler_key: str | None = None
     nested: bool = False

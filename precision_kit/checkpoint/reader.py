@@ -174,15 +174,14 @@ def open_checkpoint(
             if "folder" in stored:
                 folder = reader.root if reader.root.is_dir() else reader.root.parent
                 directory = shards.DirectoryReader(reader, folder, stored)
-                source, saved_size = _source_rank(stored, names, optimizer, needed), directory.world_size
+                source = _source_rank(stored, names, optimizer, needed)
                 contents = _from_directory(directory, source, ranks)
                 saved_experts = stored["expert_layouts"][stored["layout_of_rank"][source]]
             else:
-                contents, saved_size = _from_file(stored, ranks), len(stored["other_ranks"]) + 1
+                contents = _from_file(stored, ranks)
         except KeyError as error:
             raise FileError(f"it lacks the entry {error}, so it was changed after it was saved.") from error
-        if saved_size != get_world_size():
-            contents.stateful_of_other_ranks = stored.get("stateful_by_rank", [])
+        contents.stateful_by_rank = stored.get("stateful_by_rank", [])
         if stored.get("finite") is False:
             contents.notes.append("its weights or optimizer state hold NaN or infinity")
     if mine and ranks.collective:

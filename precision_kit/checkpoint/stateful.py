@@ -20,6 +20,7 @@ from precision_kit.checkpoint.encoding import KeyPath, find_tensors, map_leaves,
 from precision_kit.checkpoint.scheduler import scheduler_state
 from precision_kit.checkpoint.stored_shards import Saved, copy_like, preload
 from precision_kit.checkpoint.weights import WeightsPlan
+from precision_kit.distributed import get_world_size
 from precision_kit.optim.masters import optimizer_params
 
 
@@ -50,6 +51,11 @@ def _placed(saved: Any, target: Any, live_state: Any) -> Any:
     return map_leaves(saved, place)
 
 
+def _belongs_to_rank(target: Any, differed: bool) -> bool:
+    """Loaders at the same position still read other samples. Replicas of a module differ only in buffers."""
+    return isinstance(target, DataLoader) or (differed and not isinstance(target, nn.Module))
+
+
 def _load(name: str, target: Any, state: Any) -> None:
     try:
         target.load_state_dict(state)
@@ -77,12 +83,16 @@ class StatefulPlan:
         self._others: list[tuple[str, Any, Any, Any]] = []  # Name, object, new state and present state.
         self._notes, self._strict = contents.notes, strict
         available = {**contents.extra, **contents.stateful}  # Other tools keep an EMA beside the model.
+        resized = contents.world_size not in (None, get_world_size())
         for name, target in targets.items():
             if name not in available:
                 has = format_names(map(repr, contents.stateful or contents.extra)) or "none"
                 self._skip(f"it has no state for stateful[{name!r}] (it has {has})")
-            elif name in contents.stateful_of_other_ranks and not isinstance(target, nn.Module):
-                self._skip(f"each rank had its own stateful[{name!r}], and there were more or fewer ranks")
+            elif resized and _belongs_to_rank(target, name in contents.stateful_by_rank):
+                self._skip(
+                    f"each rank had its own stateful[{name!r}], and the world size was {contents.world_size}, "
+                    f"not {get_world_size()}"
+                )
             else:
                 own_groups = groups if getattr(target, "optimizer", None) is optimizer else None
                 try:

@@ -87,6 +87,32 @@ def test_an_ema_a_second_scheduler_an_optimizer_and_a_scaler(saved, mode, caplog
     assert ("leaves 'ema', 'decay'" in caplog.text) if mode == "pretrain" else not caplog.text
 
 
+def test_a_second_amp_optimizer_resumes_exactly(tmp_path):
+    def make(seed):
+        one, other = build(seed=seed), build(seed=seed + 1)
+        arguments = {**one, "model": nn.ModuleList([one["model"], other["model"]])}
+        return one, other, {**arguments, "stateful": {key: other[key] for key in ("optimizer", "scheduler")}}
+
+    *first, arguments = make(0)
+    for run in first:
+        train(run, range(5))
+    pk.save_checkpoint(tmp_path / "a.pt", **arguments)
+    expected = [state_of(train(run, range(5, 9))) for run in first]
+    *second, arguments = make(10)
+    pk.load_checkpoint(tmp_path / "a.pt", **arguments)
+    assert_same([state_of(train(run, range(5, 9))) for run in second], expected)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_loaders_position_means_nothing_at_another_world_size(tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    stateful, path = {"loader": StatefulDataLoader(range(4))}, tmp_path / "a.pt"
+    pk.save_checkpoint(path, model=nn.ReLU(), stateful=stateful)
+    torch.save({**torch.load(path), "world_size": 2}, path)
+    refused(path, {"model": nn.ReLU()}, "world size was 2, not 1", stateful=stateful)
+
+
 def test_a_name_on_one_side_only(saved, caplog):
     run = build("fp32")
     refused(saved[0], run, r"no state for stateful\['other'\].*'ema'", stateful={"other": network()})
