@@ -90,8 +90,8 @@ class StatefulPlan:
                 self._skip(f"it has no state for stateful[{name!r}] (it has {has})")
             elif resized and _belongs_to_rank(target, name in contents.stateful_by_rank):
                 self._skip(
-                    f"each rank had its own stateful[{name!r}], and the world size was {contents.world_size}, "
-                    f"not {get_world_size()}"
+                    f"each rank had its own stateful[{name!r}], and the world size was "
+                    f"{contents.world_size}, not {get_world_size()}"
                 )
             else:
                 own_groups = groups if getattr(target, "optimizer", None) is optimizer else None
