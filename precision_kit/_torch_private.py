@@ -49,6 +49,8 @@ def make_next_iterator_without_draws(loader: Any) -> None:
             return loader._get_iterator()
 
     loader._get_iterator = once
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which in torch 2.9 to 2.11 is true under any `torch.compile` too."""
     return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
