@@ -35,6 +35,23 @@ def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+def lines_run(function):
+    """How many lines of Python `function` runs: a cost that does not depend on the machine."""
+    count, previous = 0, sys.gettrace()
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
 def llm_int8(*args, **kwargs):
     """bitsandbytes' layer. It is imported late, so that the CUDA tests can be collected without it."""
     return pytest.importorskip("bitsandbytes").nn.Linear8bitLt(*args, **kwargs, has_fp16_weights=False)

@@ -219,3 +219,8 @@ def test_count_parameters_is_unchanged_by_int8_conversion():
     assert pk.count_parameters(model) == expected
     assert all(parameter.ndim == 1 for parameter in model.parameters())
     assert pk.count_parameters(model, trainable_only=True) == sum(p.numel() for p in model.parameters())
+
+
+def test_count_parameters_counts_packed_weights():
+    layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 128, quant_type="nf4").to("cpu")
+    assert layer.weight.numel() == 64 * 64 and pk.count_parameters(layer) == 65 * 128

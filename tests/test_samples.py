@@ -338,3 +338,14 @@ def test_torchvisions_tensor_subclasses_keep_their_class(dtype, device):
     boxes = BoundingBoxes(torch.ones(1, 4, dtype=dtype), format="XYXY", canvas_size=(4, 6))
     (back,) = pk.move_to_cpu(pk.move_to_device([boxes], device), detach=True)
     assert type(back) is BoundingBoxes and back.canvas_size == (4, 6) and back.dtype == torch.float32
+
+
+@pytest.mark.parametrize("wrap", [lambda item: [item], lambda item: OrderedDict(item=item)])
+def test_nesting_is_taken_up_to_the_limit_and_refused_past_it(wrap):
+    sample, seen = torch.zeros(1), []
+    for _ in range(256):
+        sample = wrap(sample)
+    pk.apply_to_sample(seen.append, sample)
+    assert len(seen) == 1
+    with pytest.raises(ValueError, match="more than 256 deep"):
+        pk.move_to_cpu(wrap(sample))

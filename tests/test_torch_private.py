@@ -1,5 +1,6 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,35 @@ def test_archive_offsets_lead_to_a_tensors_bytes(tmp_path):
     with open(tmp_path / "a.pt", "rb") as file:
         file.seek(private.archive_offsets(file)["data/0"])
         assert file.read(3) == bytes([7, 8, 9])
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_forward_pass_is_told_from_its_hooks(hooked):
+    seen = []
+
+    def look(*arguments):
+        seen.append(private.is_forward_pass(sys._getframe()))
+        return arguments[-1]
+
+    module = type("Renamed", (torch.nn.Module,), {"forward": look})()
+    if hooked:
+        module.register_forward_hook(lambda *arguments: look(*arguments))
+    module(0)
+    look(0)
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: look(x).exp(), x, use_reentrant=False).backward()
+    assert seen == [True, *[False] * hooked, False, True, True]
+
+
+def test_a_marked_function_runs_while_tracing():
+    calls = []
+    note = private.run_while_tracing(lambda: calls.append(sys._getframe().f_lineno))
+    compiled = torch.compile(lambda x: (note(), x + 1)[1], fullgraph=True, backend="eager")
+    assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2] and len(calls) == 1
+
+
+def test_map_tensors_reaches_into_containers():
+    assert private.map_tensors(torch.Tensor, len, ([torch.ones(2)], {"a": torch.ones(3), "b": 1})) == (
+        [2],
+        {"a": 3, "b": 1},
+    )

@@ -182,6 +182,8 @@ def _in_float(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         return _values(operand._part)
 
     first = args[0] if args else None
+    if name in ("eq", "__eq__") and isinstance(first, Operand) and args[1] is _values(first._part):
+        return True  # A dict is looking it up, such as an optimizer's state, whose keys are the Parameters.
     if name in ("mul_", "div_") and isinstance(first, _LazyOperand) and _rescale(first, name, args, kwargs):
         return first
     args, kwargs = map_tensors(Operand, values, (args, kwargs))

@@ -22,7 +22,7 @@ _trainable_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    if parent in _trainable_copies:
+    if type(parent) is nn.ModuleDict and parent in _trainable_copies:
         for layer in list(child.modules()):
             if isinstance(layer, Int8Layer) and layer._inference_weights:
                 to_float(layer)

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precision_kit as pk
-from tests.helpers import relative_error
+from tests.helpers import lines_run, relative_error
 
 
 def mlp(**kwargs):
@@ -199,6 +199,16 @@ def test_doing_nothing_is_never_silent(function):
         function(nn.ReLU())
     with pytest.raises(TypeError, match="got dict"):
         function({})
+
+
+@pytest.mark.parametrize("pattern", ["{}.0", "{}.*"])
+def test_the_cost_of_naming_every_layer_grows_with_the_layers(pattern):
+    def cost(count):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(1, 1)) for _ in range(count)))
+        return lines_run(lambda: pk.convert_to_int8(model, include=map(pattern.format, range(count))))
+
+    cost(200)  # Source and patterns are parsed once, here.
+    assert cost(200) < 4.4 * cost(50)
 
 
 def test_a_second_conversion_says_why_it_did_nothing():

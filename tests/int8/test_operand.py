@@ -160,6 +160,17 @@ def test_looking_at_a_weight_is_silent_and_hooks_get_the_parameter():
     assert seen[0] is model.fc.weight is next(model.parameters())
 
 
+def test_a_forward_pass_can_look_a_weight_up_and_differentiate_by_it():
+    def use(x, fc):
+        return state[fc.weight], torch.autograd.grad(fc(x).sum(), fc.weight)[0]
+
+    model, x = Parent(use), torch.randn(3, 70)
+    state = {model.fc.weight: "found"}
+    pk.convert_to_int8(model)
+    found, grad = model(x)
+    assert found == "found" and torch.allclose(grad, x.sum(0), atol=1e-6)
+
+
 def test_a_forward_of_any_name_counts_with_hooks_or_without():
     class Renamed(Parent):
         def run(self, x):
@@ -202,6 +213,20 @@ def test_compiled_and_exported_parents_run_in_int8(inference):
     torch.testing.assert_close(*grads)
     for strict in (False, True):
         assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), expected)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_weight_that_is_held_across_a_graph_break_runs_in_int8(inference):
+    def use(x, fc):
+        weight = fc.weight[2:]
+        torch._dynamo.graph_break()
+        return F.linear(x, weight)
+
+    model, x = Parent(use), torch.randn(5, 70)
+    pk.convert_to_int8(model)
+    if inference:
+        pk.convert_int8_model_to_inference_mode(model)
+    assert torch.equal(torch.compile(model, backend="aot_eager")(x), model(x))
 
 
 def test_a_compiled_float_product_is_told():

@@ -44,6 +44,13 @@ def test_without_copying_the_weights_are_new_but_placed_like_the_old(device):
     assert not torch.equal(new, old)
 
 
+def test_one_of_the_default_names_is_enough():
+    model = nn.ModuleDict({"c_fc": nn.Linear(8, 8)})
+    assert type(pk.replace_linear(model, pk.Int8Linear).c_fc) is pk.Int8Linear
+    with pytest.raises(ValueError, match="'c_fc', which is the last name of no"):
+        pk.replace_linear(nn.Sequential(nn.Linear(8, 8)), pk.Int8Linear)
+
+
 def test_a_bare_string_is_one_name():
     model = pk.replace_linear(block(), pk.Int8Linear, "c_fc2")
     assert [type(layer) for layer in model] == [nn.Linear, pk.Int8Linear, nn.Linear]

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from precision_kit import capture_features
+from tests.helpers import lines_run
 
 
 def small_net():
@@ -167,3 +168,26 @@ def test_a_feature_that_reentrant_checkpointing_cuts_from_the_graph_warns():
     with warnings.catch_warnings(), capture_features(model, ["0"], detach=True):
         warnings.simplefilter("error")
         model(x)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_drops_its_padding_gives_padded_features():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 6, 16), torch.arange(6) >= torch.tensor([[5], [3]])
+    with torch.no_grad(), capture_features(encoder, "layers") as features:
+        out = encoder(src=x, src_key_padding_mask=padding)
+    assert torch.equal(features["layers.1"], out)
+    expected = encoder.layers[0](x, src_key_padding_mask=padding)
+    torch.testing.assert_close(features["layers.0"][~padding], expected[~padding])
+
+
+def test_the_cost_grows_with_the_layers():
+    def cost(count):
+        model = nn.Sequential(*(nn.Identity() for _ in range(count)))
+        names = [str(index) for index in reversed(range(count))]
+        with capture_features(model, names) as features:
+            lines = lines_run(lambda: model(torch.ones(1)))
+        assert list(features) == names
+        return lines
+
+    assert cost(200) < 4.2 * cost(50)
