@@ -1,6 +1,7 @@
 """Operations on lists of tensors that may be sharded, sparse, or of mixed dtypes and devices."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -8,6 +9,10 @@ import torch
 from torch import Tensor
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+# In elements. A GPU works on a smaller tensor for less time than a launch takes, so those are packed.
+_WORTH_A_LAUNCH = 1 << 22
+_PACK_SIZE = 1 << 24
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -53,6 +58,51 @@ def buckets(tensors: Sequence[Tensor], limit: float, size: Callable[[Tensor], in
                 bucket, total = [], 0
 
 
+def _flat_row(row: Sequence[Tensor]) -> list[Tensor] | None:
+    """Tensors of one shape, flattened in the first one's memory order. None if that has gaps."""
+    if not row[0].is_contiguous():
+        order = sorted(range(row[0].dim()), key=row[0].stride, reverse=True)
+        row = [tensor.permute(order) for tensor in row]
+    return [tensor.reshape(-1) for tensor in row] if row[0].is_contiguous() else None
+
+
+def _apply_elementwise_(operation: Callable[..., object], rows: Iterable[Sequence[Tensor]]) -> None:
+    """Call `operation(*row)`, which writes to its first argument, in a few launches for all small rows."""
+    small: dict[object, dict[Tensor, list[Tensor]]] = {}
+    for row in rows:
+        if row[0].is_cpu or row[0].numel() >= _WORTH_A_LAUNCH or (flat := _flat_row(row)) is None:
+            operation(*row)
+        else:
+            small.setdefault(tuple(tensor.dtype for tensor in row), {})[flat[0]] = flat
+    for by_target in small.values():
+        for targets in buckets(list(by_target), _PACK_SIZE, Tensor.numel):
+            packed = [torch.cat(column) for column in zip(*map(by_target.__getitem__, targets), strict=True)]
+            operation(*packed)
+            torch._foreach_copy_(targets, packed[0].split([len(target) for target in targets]))
+
+
+def _take_changes(wide: Tensor, narrow: Tensor, before: Tensor | None = None) -> None:
+    before = wide.to(narrow.dtype) if before is None else before
+    torch.where(before == narrow, wide, narrow, out=wide)
+
+
+@torch.no_grad()
+def take_changes_(wide: Sequence[Tensor], narrow: Sequence[Tensor], before: Sequence[Tensor] = ()) -> None:
+    """Copy into each `wide` tensor the elements of its `narrow` twin that have been changed.
+
+    An element has changed if it differs from `before`, or by default from the rounded `wide` element.
+    Values are compared because an edit through `.data` leaves no other sign.
+    """
+    columns = (wide, narrow, before) if before else (wide, narrow)
+    _apply_elementwise_(_take_changes, ([*map(local, row)] for row in zip(*columns, strict=True)))
+
+
+def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
+    # CUDA would round a 0-d factor to half precision first, and fp16 has no 1e-8.
+    # A factor with dimensions takes part in type promotion.
+    tensor.mul_(factor.view([1] * tensor.dim()))
+
+
 def _stored_values(tensor: Tensor) -> Tensor:
     tensor = local(tensor)
     if tensor.layout == torch.strided:
@@ -68,14 +118,11 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     for (device, dtype), indices in indices_by_kind(values).items():
         multiplier = send(factor, device).to(torch.promote_types(dtype, torch.float32))
         if dtype in HALF_DTYPES:
-            # CUDA would round a 0-d factor to half precision first, and fp16 has no 1e-8.
-            # A factor with dimensions takes part in type promotion.
-            for index in indices:
-                values[index].mul_(multiplier.view([1] * values[index].dim()))
+            multiply = functools.partial(_multiply_in_fp32, multiplier)
+            _apply_elementwise_(multiply, ([values[index]] for index in indices))
         else:
             torch._foreach_mul_([values[index] for index in indices], multiplier)
-    wrappers = [tensor for tensor, value in zip(tensors, values, strict=True) if tensor is not value]
-    torch.autograd.graph.increment_version(wrappers)
+    torch.autograd.graph.increment_version(tensors)  # Not every foreach kernel does, nor an edit of a part.
 
 
 @torch.no_grad()

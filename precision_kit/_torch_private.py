@@ -4,10 +4,15 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
+from torch.optim import Optimizer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def inside_func_transform() -> bool:
@@ -69,3 +74,75 @@ def has_widening_mm(device: torch.device, dtype: torch.dtype) -> bool:
 def cpu_has_vnni() -> bool:
     """Whether the CPU has AVX512-VNNI. Without it, `torch._int_mm` is a plain loop."""
     return torch.cpu._is_vnni_supported()
+
+
+def not_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable` as a decorator that does not import the compiler until the first call."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that in-place ops raise, except through `.data` and in some of CUDA's foreach kernels."""
+    return tensor._version
+
+
+def after_all_backward_callbacks(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` after the callbacks with which DDP and FSDP end this backward pass."""
+    after_backward(lambda: after_backward(callback))
+
+
+SCHEDULER_MARK = "_wrapped_by_lr_sched"
+"""The attribute by which a scheduler knows the wrapper that it has put round `optimizer.step`."""
+
+
+def note_step_attempt(optimizer: Optimizer) -> None:
+    """Keep a scheduler on this optimizer from warning of the wrong order after a skipped step."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """Every hook that runs before or after this optimizer's step, the global ones included."""
+    module = sys.modules[Optimizer.__module__]
+    tables = (
+        module._global_optimizer_pre_hooks,
+        module._global_optimizer_post_hooks,
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
+def state_dict_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]]:
+    """The hooks of `register_<event>_hook`, where `event` is "state_dict_pre", for example."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def join_config(joinable: object) -> Any:
+    """What the last `Join` over `joinable` set: `enable`, `throw_on_early_termination` and so on, or None."""
+    config = getattr(joinable, "_join_config", None)
+    return config if config is not None and config.enable else None
+
+
+class FsdpGroup(NamedTuple):
+    """Parameters that FSDP2 reduces together, and how it treats the coming backward pass."""
+
+    params: list[torch.Tensor]
+    reduces: bool  # False while its gradient sync is off.
+    finishes: bool  # Whether the pass waits for the reduction before it ends.
+    reduce_dtype: torch.dtype | None
+
+
+def fsdp_groups() -> Iterator[FsdpGroup]:
+    """The groups of every live module that went through `fully_shard`."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    states: list[Any] = [reference() for reference in _module_state_mapping.values()]
+    for state in states:
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for group in filter(None, groups):
+            yield FsdpGroup(
+                [param.sharded_param for param in group.fsdp_params],
+                group.reduce_grads and group.all_reduce_grads,
+                state._state_ctx.is_last_backward,
+                group.mp_policy.reduce_dtype,
+            )

@@ -1,4 +1,4 @@
-"""One optimizer's gradients on their way through `scale_loss` blocks.
+"""apex's unscaling policy: gradients are unscaled and checked as each `scale_loss` block ends.
 
 Between blocks the true gradients are on the optimizer's parameters. A weight that has a master keeps a
 scaled half gradient as well, whose only use is to show that `model.zero_grad()` was called. Inside a
@@ -12,25 +12,19 @@ from torch import Tensor
 
 from precision_kit._tensors import is_dtensor, multiply_, send
 from precision_kit._warnings import warn_caller
-from precision_kit.clipping.layout import plan_layout
+from precision_kit.clipping.layout import plan_overflow_layout
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.clipping.total import measure_gradients
-from precision_kit.optim.gradients import all_zero, weight_gradients
+from precision_kit.optim import marks
+from precision_kit.optim.marks import APEX, all_zero, weight_gradients
 from precision_kit.optim.masters import collect_gradients, masters_among
-
-# On the gradient itself, so that no reference keeps a cleared gradient in memory.
-_STAMP = "_precision_kit_version"
-
-
-def _stamp(params: Iterable[Tensor]) -> None:
-    for grad in weight_gradients(params):
-        setattr(grad, _STAMP, grad._version)
+from precision_kit.optim.sums import Fp32Sums
 
 
 def _changed(params: Iterable[Tensor]) -> list[Tensor]:
     """The parameters whose gradient on the model is there, and is not as we left it."""
     grads = ((param, weight_of(param).grad) for param in params)
-    return [param for param, grad in grads if grad is not None and getattr(grad, _STAMP, -1) != grad._version]
+    return [param for param, grad in grads if grad is not None and not marks.is_unchanged(grad, APEX)]
 
 
 def _multiply_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
@@ -66,7 +60,8 @@ class Accumulation:
         has_run: Whether a block has unscaled since the last step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sums: Fp32Sums) -> None:
+        self._sums = sums
         self.is_open = self.is_scaled = self.has_run = False
         self._scale: Tensor | None = None  # None stands for 1.
         self._earlier: dict[Tensor, Tensor] | None = None  # True gradients, set aside during a block.
@@ -108,6 +103,7 @@ class Accumulation:
             if scale is not before:
                 ratio = (1 if scale is None else scale) / (1 if before is None else before)
                 _multiply_gradients(map(weight_of, params), torch.as_tensor(ratio))
+                self._sums.multiply_(torch.as_tensor(ratio))
         elif delay:
             if scale is not None:
                 _multiply_gradients((param for param in params if weight_of(param) is param), scale)
@@ -128,7 +124,7 @@ class Accumulation:
         inverse = None if self._scale is None else self._scale.reciprocal()
         if inverse is not None:
             _multiply_gradients((param for param in params if weight_of(param) is param), inverse)
-        norms = measure_gradients(weights, plan_layout(params, "include", None), 2.0, device)
+        norms = measure_gradients(weights, plan_overflow_layout(params), 2.0, device)
         collect_gradients(masters)
         if inverse is not None:
             _multiply_gradients(masters, inverse)
@@ -142,7 +138,7 @@ class Accumulation:
         for master in self._filled:
             if weight_of(master).grad is None:
                 self._mirror(master)
-        _stamp(self._filled)
+        marks.mark(weight_gradients(self._filled), APEX)
         self._earlier, self.is_scaled = None, False
 
     def abandon(self, params: Sequence[Tensor]) -> None:
@@ -157,6 +153,7 @@ class Accumulation:
     def clear(self) -> None:
         """The optimizer's `zero_grad` has run, perhaps inside a block."""
         self._filled, self.is_scaled = [], self.is_open
+        self._sums.clear()
         if self._earlier is not None:
             self._earlier = {}
 
@@ -187,7 +184,5 @@ class Accumulation:
             self._warn_once(f"{fix} Without it they are neither unscaled nor checked.")
 
     def finish_step(self, params: Sequence[Tensor]) -> None:
-        for master in masters_among(params):
-            master.grad = None
         self._filled, self.has_run = [], False
-        _stamp(params)
+        marks.mark(weight_gradients(params), APEX)

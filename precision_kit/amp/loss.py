@@ -15,6 +15,7 @@ from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler
 from precision_kit.amp.state import _amp_state
 from precision_kit.clipping.parameters import weight_of
+from precision_kit.optim.marks import marking_others
 
 
 def _share_out(stashes: Sequence[Stash], delay: bool) -> tuple[dict[Stash, list[Tensor]], bool]:
@@ -57,9 +58,14 @@ def scaled_block(
     for stash in parts:  # All before any opens, since opening drops the gradient of a shared weight.
         stash.accumulation.follow_model()
     try:
-        for stash, params in parts.items():
-            stash.accumulation.open(params, scale, delay)
-        yield scaled
+        with contextlib.ExitStack() as stack:
+            if scale is not None:
+                engine, listed = stashes[0].engine, [param for params in parts.values() for param in params]
+                stack.enter_context(marking_others(engine.optimizer, engine.model, listed))
+            for stash, params in parts.items():
+                stash.accumulation.open(params, scale, delay)
+                stack.enter_context(stash.engine.backward_pass(params, first=False))
+            yield scaled
     except BaseException:
         for stash, params in parts.items():
             stash.accumulation.abandon(params)
@@ -76,7 +82,7 @@ def scaled_block(
             loss_sum = local(loss.detach()).sum(dtype=torch.float64)
             for stash, (_, norms) in measured.items():
                 stash.note_block(overflowed, norms, loss_sum, scale)
-            if scale is not None or stashes[0].use_masters:  # apex counted nothing at O0 and O3.
+            if scale is not None or stashes[0].engine.use_masters:  # apex counted nothing at O0 and O3.
                 scaler.update(overflowed)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from precision_kit._torch_private import version_of
 from precision_kit.clipping.norms import tensor_norms
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.masters import follow_weights, write_weights
@@ -25,7 +26,7 @@ class MasterRecord:
         return tensor_norms(self.masters, 2.0, self.masters[0].device) if self.masters else self._norms[:0]
 
     def _versions(self) -> list[int]:
-        return [weight_of(master)._version for master in self.masters]
+        return [version_of(weight_of(master)) for master in self.masters]
 
     def track(self, masters: list[Tensor]) -> None:
         """Start again if masters were added or moved."""
@@ -41,17 +42,14 @@ class MasterRecord:
         """One flag for each master, on the device."""
         return self._measure() != self._norms
 
-    def reconcile(self, edited: list[bool]) -> None:
-        """`edited` is `edited()`, read."""
-        leading: list[Tensor] = []
-        following: list[Tensor] = []
-        for master, flag, version in zip(self.masters, edited, self._weight_versions, strict=True):
-            (leading if flag and weight_of(master)._version == version else following).append(master)
-        write_weights(leading)
-        follow_weights(following)
+    def write_edited_masters(self, flags: list[bool]) -> None:
+        """Round into its weight each master that `edited` has flagged, unless the weight was written too."""
+        rows = zip(self.masters, flags, self._weight_versions, self._versions(), strict=True)
+        write_weights([master for master, flag, before, now in rows if flag and now == before])
 
     def follow_loaded_weights(self) -> None:
         """For readers of the masters. It costs nothing unless torch has counted a write to a weight."""
         if self._versions() != self._weight_versions:
-            self.reconcile(self.edited().tolist())
+            self.write_edited_masters(self.edited().tolist())
+            follow_weights(self.masters)
             self.remember()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._tensors import is_dtensor
+from precision_kit._tensors import HALF_DTYPES, is_dtensor
 from precision_kit.checkpoint.capture import parameter_names
 from precision_kit.checkpoint.contents import Contents
 from precision_kit.checkpoint.errors import Refusal, some
@@ -100,7 +100,7 @@ class OptimizerPlan:
         self.used_scalers = False
         self._amp = self._amp_entry(contents)
         self._ids: list[Any] = []  # For each live parameter, its key in the saved state or None.
-        self._dtypes: dict[Tensor, torch.dtype | None] = {}  # For each live parameter, the saved one's.
+        self._dtypes: dict[Tensor, torch.dtype | None] = {}  # For each live weight, the saved parameter's.
         self.is_standard = all("param_groups" in state for state in (self._before, self._saved))
         if not self.is_standard:
             check_kind("optimizer", optimizer, None, self._before, self._saved)
@@ -121,7 +121,7 @@ class OptimizerPlan:
         saved_ids = [key for group in self._saved["param_groups"] for key in group["params"]]
         dtypes = dict(zip(saved_ids, contents.parameter_dtypes or (), strict=False))
         for key, param in zip(self._ids, self._params, strict=True):
-            self._dtypes[param] = dtypes.get(key) or _dtype_of_moments(self._saved_state(key))
+            self._dtypes[weight_of(param)] = dtypes.get(key) or _dtype_of_moments(self._saved_state(key))
             if key in self._masters:  # Those of a file without names are known only now.
                 weights.masters[id(weight_of(param))] = self._masters[key]
 
@@ -200,7 +200,6 @@ class OptimizerPlan:
         return self._saved.get("state", {}).get(key, {})
 
     def _check_state(self, labels: list[str | None]) -> None:
-        changes = set()
         for index, (key, param) in enumerate(zip(self._ids, self._params, strict=True)):
             state, master = self._saved_state(key), self._masters.get(key)
             for value in (master, *map(state.get, _SHAPED_LIKE_THE_PARAMETER)):
@@ -209,7 +208,12 @@ class OptimizerPlan:
                         f"its optimizer state for {labels[index] or f'parameter {index}'} has shape "
                         f"{tuple(value.shape)}, not {tuple(param.shape)}. Build it as it was saved."
                     )
-            has_master = weight_of(param) is not param
+
+    def _note_masters(self) -> None:
+        """After the load, which gives a master to a frozen layer that was trained in the saved run."""
+        changes = set()
+        for key, param in zip(self._ids, optimizer_params(self._optimizer), strict=True):
+            master, has_master = self._masters.get(key), weight_of(param) is not param
             if key is not None and has_master and master is None:
                 changes.add("the fp32 master weights are made anew from its weights")
             elif master is not None and not has_master:
@@ -223,8 +227,10 @@ class OptimizerPlan:
         ids = {key for group in saved["param_groups"] for key in group["params"]}
         state = {key: copy.deepcopy(value) for key, value in all_state.items() if key not in ids}
         for live_id, key, param in zip(live_ids, self._ids, self._params, strict=True):
-            if key in all_state:
-                state[live_id] = {name: _placed(name, value, param) for name, value in all_state[key].items()}
+            # Any entry, even an empty one, gets a frozen half weight its master back.
+            if key in all_state or (key in self._masters and self._amp and param.dtype in HALF_DTYPES):
+                entry = self._saved_state(key)
+                state[live_id] = {name: _placed(name, value, param) for name, value in entry.items()}
         groups = []
         for group, number in zip(self._before["param_groups"], self.groups, strict=True):
             theirs = {} if number is None else saved["param_groups"][number]
@@ -244,7 +250,9 @@ class OptimizerPlan:
         else:
             state = copy.deepcopy({key: value for key, value in self._saved.items() if key != "amp"})
         state = state if self._amp is None else {**state, "amp": self._amp}
-        casts = _load(self._optimizer, state, lambda param, value: value.dtype == self._dtypes[param])
+        casts = _load(self._optimizer, state, lambda p, value: value.dtype == self._dtypes[weight_of(p)])
+        if self.is_standard:
+            self._note_masters()
         self._notes += sorted(f"the optimizer's state is cast from {old} to {new}" for old, new in casts)
 
     def undo(self) -> None:

@@ -1,7 +1,7 @@
 """Clipping gradients by their total norm."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from precision_kit._checks import check_number
 from precision_kit._tensors import multiply_, outside_autocast
-from precision_kit.clipping.layout import check_expert_options, plan_layout
+from precision_kit._warnings import warn_caller
+from precision_kit.clipping.layout import check_layout_options, plan_layout
 from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
 from precision_kit.clipping.total import measure_gradients, norm_dtype
 
@@ -37,6 +38,7 @@ def clip_grad_norm_(
     norm_type: float | str = 2.0,
     experts: str = "include",
     expert_group: "dist.ProcessGroup | None" = None,
+    stage_group: "dist.ProcessGroup | None" = None,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
     """Scale the gradients in place so that the whole model's norm is at most `max_norm`.
@@ -47,32 +49,45 @@ def clip_grad_norm_(
     Args:
         params: A module, a parameter, or an iterable of parameters. Each counts once.
         max_norm: The limit. 0 or None only measures.
-        aggregate_norm_fn: Maps the total before it is used, for example over pipeline stages.
+        aggregate_norm_fn: Maps the total before it is used, for shards that are plain tensors.
         norm_type: The order of the norm: a positive number or infinity.
         experts: "exclude" leaves experts out of the norm, as fairseq does, but still scales them.
-        expert_group: The group of experts whose marker names none.
+        expert_group: The expert-parallel group, for experts that another library marked without one.
+        stage_group: The ranks that hold the other stages of a pipeline, whose gradients count too.
         error_if_nonfinite: Raise RuntimeError for a non-finite norm. This waits for the device.
 
     Returns:
         The norm before clipping: a 0-d fp32 tensor, or fp64 if any parameter is that wide.
+
+    Example:
+        >>> layer = torch.nn.Linear(4, 1, bias=False)
+        >>> layer(torch.ones(4)).backward()
+        >>> pk.clip_grad_norm_(layer.parameters(), 1.0)
+        tensor(2.)
     """
     limit = check_max_norm("max_norm", max_norm)
     order = math.inf if norm_type == "inf" else norm_type
     order = check_number("norm_type", order, lambda x: x > 0, "a positive number or 'inf'")
-    check_expert_options(experts, expert_group)
+    check_layout_options(experts, expert_group, stage_group)
     if aggregate_norm_fn is not None and not callable(aggregate_norm_fn):
         raise TypeError(
             f"aggregate_norm_fn must be a function or None, got {aggregate_norm_fn!r}: "
             "pass the order of the norm as norm_type=."
         )
-    params = unique_parameters(params, "params")
+    can_run_out, params = isinstance(params, Iterator), unique_parameters(params, "params")
+    if can_run_out and not params:
+        warn_caller(
+            "clip_grad_norm_ got an empty iterator, so nothing is clipped. model.parameters() can be read "
+            "only once: call it again each time, or pass the model."
+        )
     if any(p.grad is None and p.requires_grad and weight_of(p).grad is not None for p in params):
         raise RuntimeError(
             "These are fp32 master weights, and their gradients are still on the model. "
             "Call optimizer.clip_grad_norm_(max_norm), or optimizer.unscale_() first."
         )
     device = params[0].device if params else torch.device("cpu")
-    total, _ = measure_gradients(params, plan_layout(params, experts, expert_group), order, device)
+    layout = plan_layout(params, experts, expert_group, stage_group)
+    total, _ = measure_gradients(params, layout, order, device)
     norm = total.to(norm_dtype(params))
     if aggregate_norm_fn is not None:
         aggregate = aggregate_norm_fn(norm)

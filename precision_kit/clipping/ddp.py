@@ -83,6 +83,8 @@ class ExpertDataParallel(DistributedDataParallel):
                 f"This {type(module).__name__} has no experts: call mark_experts first, or use plain DDP. "
                 "If only other ranks hold experts, pass expert_group=."
             )
+        # Every rank holds all the experts of a group of one, so DDP serves them like any other layer.
+        experts = {name: (tensor, mark) for name, (tensor, mark) in experts.items() if mark.size != 1}
         if any(is_dtensor(param) for _, param in named):
             raise ValueError("This model holds DTensors, which DDP cannot wrap: use fully_shard throughout.")
         buffers = {

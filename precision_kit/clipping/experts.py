@@ -1,5 +1,6 @@
 """Which parameters are experts, and across which ranks their values differ."""
 
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +17,18 @@ _MARK = "_precision_kit_expert"
 
 @dataclass(frozen=True)
 class ExpertMark:
-    """`unknown` says why the group is not known. If it is empty, a `group` of None is the default group."""
+    """Across which ranks an expert's values differ.
+
+    Attributes:
+        unknown: Why the group is not known. If this is empty, a `group` of None is the default group.
+        size: The size of the group, where another library's marker gives that and no more.
+    """
 
     group: "dist.ProcessGroup | None" = None
     replica_group: "dist.ProcessGroup | None" = None
     unknown: str = ""
     on_mesh: bool = False
+    size: int | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertMark":
         return self
@@ -32,9 +39,15 @@ class ExpertMark:
         return ExpertMark, (None, None, self.unknown or lost)
 
     def resolve(self, expert_group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-        """The ranks that hold different values. None for a DTensor whose mesh already says so."""
-        if self.on_mesh:
+        """The ranks that hold different values. None if no others do, or if a DTensor's mesh says so."""
+        if self.on_mesh or self.size == 1:
             return None
+        if expert_group is not None and self.size not in (None, expert_group.size()):
+            raise ValueError(
+                f"An expert has DeepSpeed's group_name='ep_size_{self.size}', but expert_group has "
+                f"{expert_group.size()} ranks. Call mark_experts(layer, group) for each layer, with the "
+                "group of that name."
+            )
         for group in (self.group, expert_group):
             if group is not None:
                 return group
@@ -89,8 +102,10 @@ def _mark_of(param: Tensor) -> ExpertMark | None:
         return ExpertMark(on_mesh=True)
     if attributes.get("expert") or attributes.get("base_expert"):  # fairseq
         return ExpertMark()
-    marker = _foreign_marker(attributes)
-    return None if marker is None else ExpertMark(unknown=f"{marker} does not hold it")
+    if (marker := _foreign_marker(attributes)) is None:
+        return None
+    named = re.fullmatch(r"ep_size_(\d+)", str(attributes.get("group_name")))  # DeepSpeed
+    return ExpertMark(unknown=f"{marker} does not hold it", size=int(named[1]) if named else None)
 
 
 def expert_marks(params: Sequence[Tensor]) -> list[ExpertMark | None]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precision_kit._tensors import is_dtensor
+from precision_kit._warnings import warn_caller
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks
 from precision_kit.distributed import get_world_size
 
@@ -16,14 +17,21 @@ Ranks = frozenset[int]
 
 @dataclass
 class Layout:
-    """
+    """Which all-reduces the norm needs, and what each one sums.
+
     Attributes:
         parts: Positions of the parameters that count, keyed by the groups across which they differ.
         groups: Every group that the parameters span, replicas included, in the order of the all-reduces.
+        stage_group: The ranks that hold the other pipeline stages, across which the last all-reduce runs.
     """
 
     parts: dict[frozenset[Ranks], list[int]] = field(default_factory=dict)
     groups: dict[Ranks, "dist.ProcessGroup"] = field(default_factory=dict)
+    stage_group: "dist.ProcessGroup | None" = None
+
+    @property
+    def spans_ranks(self) -> bool:
+        return bool(self.groups) or self.stage_group is not None
 
     def _join(self, group: "dist.ProcessGroup | None") -> set[Ranks]:
         if group is None or group.size() == 1:
@@ -56,24 +64,77 @@ class Layout:
         return frozenset(differs)
 
 
-def check_expert_options(experts: str, expert_group: object) -> None:
+def check_layout_options(experts: str, expert_group: object, stage_group: object) -> None:
     if experts not in ("include", "exclude"):
         raise ValueError(f"experts must be 'include' or 'exclude', got {experts!r}.")
     check_group("expert_group", expert_group)
+    check_group("stage_group", stage_group)
 
 
-def plan_layout(params: Sequence[Tensor], experts: str, expert_group: "dist.ProcessGroup | None") -> Layout:
+def _data_parallel_ranks(mesh: Any, placements: Sequence[Any]) -> set[int]:
+    """This rank's peers along a mesh's leading dimensions, which are the ones that `fully_shard` adds."""
+    ranks: set[int] = set()
+    for dimension, placement in enumerate(placements):
+        ranks.update(dist.get_process_group_ranks(mesh.get_group(dimension)))
+        if not placement.is_replicate():
+            break
+    return ranks
+
+
+def _warn_of_unmarked_experts(shardings: Sequence[Any]) -> None:
+    """A mesh that leaves out data-parallel ranks gets no gradients from them, so its values differ there."""
+    shardings = [(mesh, placements) for mesh, placements in shardings if mesh.get_coordinate() is not None]
+    peers = [_data_parallel_ranks(*sharding) for sharding in shardings]
+    for mesh, _ in shardings:
+        ranks = mesh.mesh.flatten().tolist()
+        if missing := set().union(*peers).difference(ranks):
+            warn_caller(
+                f"Some parameters are sharded over ranks {ranks} only, and others over {sorted(missing)} "
+                "too. If the first are experts, each rank now clips by another norm: fully_shard drops "
+                "markers such as param.expert. Call mark_experts(module, group) on their module."
+            )
+
+
+def _plan(
+    params: Sequence[Tensor],
+    marks: Sequence[ExpertMark | None],
+    experts: str,
+    expert_group: "dist.ProcessGroup | None",
+) -> Layout:
     layout, alone = Layout(), get_world_size() == 1
-    if alone and experts == "include":
-        layout.parts[frozenset()] = list(range(len(params)))
-        return layout
     if not alone and expert_group is not None:  # Joined even by a rank that holds no expert.
         layout.parts[frozenset(layout._join(expert_group))] = []
-    spreads: dict[object, frozenset[Ranks]] = {}
-    for position, (param, mark) in enumerate(zip(params, expert_marks(params), strict=True)):
+    spreads: dict[tuple[Any, ExpertMark | None], frozenset[Ranks]] = {}
+    for position, (param, mark) in enumerate(zip(params, marks, strict=True)):
         sharding = (param.device_mesh, param.placements) if is_dtensor(param) else None  # type: ignore[attr-defined]
         if (sharding, mark) not in spreads:
             spreads[sharding, mark] = frozenset() if alone else layout._spread(sharding, mark, expert_group)
         if mark is None or experts == "include":
             layout.parts.setdefault(spreads[sharding, mark], []).append(position)
+    unmarked = [sharding for sharding, mark in spreads if sharding is not None and mark is None]
+    if len({mesh for mesh, _ in unmarked}) > 1:
+        _warn_of_unmarked_experts(unmarked)
     return layout
+
+
+def plan_layout(
+    params: Sequence[Tensor],
+    experts: str = "include",
+    expert_group: "dist.ProcessGroup | None" = None,
+    stage_group: "dist.ProcessGroup | None" = None,
+) -> Layout:
+    """The layout for the norm of the whole model. The arguments are `clip_grad_norm_`'s."""
+    if get_world_size() == 1 and experts == "include":
+        return Layout({frozenset(): list(range(len(params)))})
+    layout = _plan(params, expert_marks(params), experts, expert_group)
+    if stage_group is not None and stage_group.size() > 1:
+        layout.stage_group = stage_group
+    return layout
+
+
+def plan_overflow_layout(params: Sequence[Tensor]) -> Layout:
+    """A layout that only tells whether the norm is finite. For that, all ranks can stand for any group."""
+    if get_world_size() == 1:
+        return plan_layout(params)
+    marks = [ExpertMark() if mark and mark.unknown else mark for mark in expert_marks(params)]
+    return _plan(params, marks, "include", None)

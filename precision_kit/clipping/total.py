@@ -18,6 +18,13 @@ def _reduce(values: Sequence[Tensor], norm_type: float) -> Tensor:
     return stacked.amax() if norm_type == math.inf else stacked.sum()
 
 
+def _all_reduce(values: Sequence[Tensor], norm_type: float, group: "dist.ProcessGroup") -> list[Tensor]:
+    device = values[0].device
+    message = send(torch.stack(list(values)), collective_device(group, device))
+    dist.all_reduce(message, dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM, group)
+    return list(send(message, device).unbind())
+
+
 def _across_ranks(norms: Tensor, layout: Layout, norm_type: float) -> Tensor:
     """One all-reduce per group carries the sums of the parts that differ across it, and two flags."""
     power = 1.0 if norm_type == math.inf else norm_type
@@ -28,17 +35,15 @@ def _across_ranks(norms: Tensor, layout: Layout, norm_type: float) -> Tensor:
         spread: _reduce([zero, *(terms[position] for position in positions)], norm_type)
         for spread, positions in layout.parts.items()
     }
-    operation = dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM
     for ranks, group in layout.groups.items():
         spreads = [spread for spread in sums if ranks in spread]
-        message = torch.stack([*flags, *(sums[spread] for spread in spreads)])
-        message = send(message, collective_device(group, norms.device))
-        dist.all_reduce(message, operation, group)
-        received = send(message, norms.device).unbind()
-        flags = list(received[:2])
+        received = _all_reduce([*flags, *(sums[spread] for spread in spreads)], norm_type, group)
+        flags = received[:2]
         sums.update(zip(spreads, received[2:], strict=True))
-    total = _reduce([zero, *sums.values()], norm_type).pow(1 / power)
-    return total.masked_fill(flags[0] > 0, math.inf).masked_fill(flags[1] > 0, math.nan)
+    total = _reduce([zero, *sums.values()], norm_type)
+    if layout.stage_group is not None:
+        *flags, total = _all_reduce([*flags, total], norm_type, layout.stage_group)
+    return total.pow(1 / power).masked_fill(flags[0] > 0, math.inf).masked_fill(flags[1] > 0, math.nan)
 
 
 @torch.no_grad()
@@ -50,7 +55,7 @@ def measure_gradients(
     The total is non-finite if any gradient is, on any rank, whether or not it counts in the norm.
     """
     norms = tensor_norms([settled_gradient(param) for param in params], norm_type, device)
-    if params and not layout.groups and len(layout.parts.get(frozenset(), ())) == len(params):
+    if params and not layout.spans_ranks and len(layout.parts.get(frozenset(), ())) == len(params):
         return torch.linalg.vector_norm(norms, norm_type), norms
     return _across_ranks(norms, layout, norm_type), norms
 

@@ -1,68 +1,83 @@
 """The optimizer wrapper that runs a mixed-precision step."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
 from precision_kit._modules import check_module
-from precision_kit._tensors import (
-    HALF_DTYPES,
-    is_capturing,
-    is_dtensor,
-    local,
-    multiply_,
-    outside_autocast,
-    send,
-)
-from precision_kit.clipping.clip import check_max_norm, clip_factor
-from precision_kit.clipping.layout import Layout, check_expert_options, plan_layout
+from precision_kit._tensors import HALF_DTYPES, is_dtensor
+from precision_kit._torch_private import not_compiled
+from precision_kit.clipping.clip import check_max_norm
+from precision_kit.clipping.layout import check_layout_options
 from precision_kit.clipping.parameters import weight_of
-from precision_kit.clipping.total import measure_gradients, norm_dtype
-from precision_kit.optim import inner_step, masters
-from precision_kit.optim.batch_norm_guard import BatchNormGuard
-from precision_kit.optim.gradients import GradientState, gradients_of
-from precision_kit.optim.overflow import OverflowReport, SkipRecord
+from precision_kit.optim.backward import CREATE_GRAPH
+from precision_kit.optim.engine import StepEngine
+from precision_kit.optim.interception import extra_methods
+from precision_kit.optim.join import CatchUp, check_join
+from precision_kit.optim.masters import optimizer_params
+from precision_kit.optim.optimizer_list import OptimizerList
+from precision_kit.optim.overflow import OverflowReport
 from precision_kit.optim.scaler import LossScaler, make_scaler
-from precision_kit.optim.state import pack_state, unpack_state
+from precision_kit.optim.stepper import Stepper
 
 
 def _shared(name: str) -> Any:
     """An attribute of the wrapped optimizer, looked up each time because loading a state replaces it."""
     return property(
-        lambda self: getattr(self.optimizer, name), lambda self, value: setattr(self.optimizer, name, value)
+        lambda self: getattr(self._engine.optimizer, name),
+        lambda self, value: setattr(self._engine.optimizer, name, value),
     )
 
 
-def _compute_device_type(optimizer: Optimizer) -> str:
-    """Where the forward pass runs: not on the CPU just because some parameters are offloaded to it."""
-    for group in optimizer.param_groups:
-        for weight in map(weight_of, group["params"]):
-            kind = weight.device_mesh.device_type if is_dtensor(weight) else weight.device.type  # type: ignore[attr-defined]
-            if kind != "cpu":
-                return kind
-    return "cpu"
+def _as_one(optimizer: object) -> Optimizer:
+    listed = list(optimizer) if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    members = []
+    for each in listed:
+        if not isinstance(each, Optimizer) or isinstance(each, AmpOptimizer):
+            raise TypeError(
+                "optimizer must be a plain torch.optim.Optimizer or a list of them, got "
+                f"{type(each).__name__}: write AmpOptimizer(torch.optim.AdamW(model.parameters()), model)."
+            )
+        members.append(each)
+    return members[0] if len(members) == 1 else OptimizerList(members)
 
 
-class AmpOptimizer(Optimizer):
-    """Adds autocast, loss scaling, fp32 masters, clipping and overflow handling to any torch optimizer.
+def _check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"loss must be a tensor, got {type(loss).__name__}: pass it without .item().")
+
+
+class AmpOptimizer(Optimizer, Joinable):
+    """Adds autocast, loss scaling, fp32 masters, clipping and overflow handling to any torch optimizers.
+
+    Public methods that only a wrapped optimizer has, such as `eval`, are passed on to it.
 
     Args:
-        optimizer: The optimizer to wrap. The two share `param_groups` and `state`.
+        optimizer: The optimizer to wrap, or a list of them with different parameters. They share one loss
+            scale, one norm and one state dict, and skip together. `param_groups` has all their groups.
         model: Gives names to messages, and keeps BatchNorm's running statistics finite.
         dtype: What `autocast()` computes in: float16, bfloat16, or float32 for no autocast.
         loss_scale: "auto" (dynamic for float16, else none), a number (static), or a `LossScaler`.
         max_grad_norm: Clip the true gradients to this L2 norm in every step.
         master_weights: Unless False, each trainable half-precision parameter gets an fp32 master.
         experts: "include" or "exclude" experts in the norm, as in `clip_grad_norm_`.
-        expert_group: The group of experts whose marker names none.
+        expert_group: The expert-parallel group, for experts that another library marked without one.
+        stage_group: The ranks that hold the other stages of a pipeline. All share the norm and the skips.
 
-    Attributes:
-        optimizer: The wrapped optimizer.
-        scaler: The `LossScaler`, or None without loss scaling.
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = pk.AmpOptimizer(torch.optim.AdamW(model.parameters()), model, max_grad_norm=1.0)
+        >>> with optimizer.autocast():
+        ...     loss = model(torch.ones(2, 4)).float().square().mean()
+        >>> optimizer.backward(loss)
+        >>> optimizer.step()
+        >>> optimizer.zero_grad()
     """
 
     param_groups = _shared("param_groups")
@@ -71,7 +86,7 @@ class AmpOptimizer(Optimizer):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         model: nn.Module | None = None,
         *,
         dtype: torch.dtype = torch.float16,
@@ -80,12 +95,9 @@ class AmpOptimizer(Optimizer):
         master_weights: bool | None = None,
         experts: str = "include",
         expert_group: "dist.ProcessGroup | None" = None,
+        stage_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, AmpOptimizer):
-            raise TypeError(
-                f"optimizer must be a plain torch.optim.Optimizer, got {type(optimizer).__name__}: "
-                "write AmpOptimizer(torch.optim.AdamW(model.parameters()), model)."
-            )
+        wrapped = _as_one(optimizer)
         if model is not None:
             check_module(model)
         if dtype not in (*HALF_DTYPES, torch.float32):
@@ -93,41 +105,99 @@ class AmpOptimizer(Optimizer):
             raise error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
         if master_weights is not None and not isinstance(master_weights, bool):
             raise TypeError(f"master_weights must be True, False or None, got {master_weights!r}.")
-        check_expert_options(experts, expert_group)
-        self.max_grad_norm = max_grad_norm
-        self.scaler = make_scaler(loss_scale, dtype)
-        self.optimizer, self.dtype = optimizer, dtype
-        self._model, self._use_masters = model, master_weights is not False
-        self._experts, self._expert_group = experts, expert_group
-        params = self._params()
-        device = params[0].device
-        self._gradients, self._skips, self._guard = GradientState(), SkipRecord(device), BatchNormGuard(model)
-        self._grad_norm = torch.zeros((), dtype=norm_dtype(params), device=device)
-        self.__setstate__({})
+        check_layout_options(experts, expert_group, stage_group)
+        self.__setstate__(
+            {
+                "optimizer": wrapped,
+                "dtype": dtype,
+                "scaler": make_scaler(loss_scale, dtype),
+                "_max_grad_norm": check_max_norm("max_grad_norm", max_grad_norm),
+                "_model": model,
+                "_use_masters": master_weights is not False,
+                "_experts": experts,
+                "_expert_group": expert_group,
+                "_stage_group": stage_group,
+            }
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "step" and "_hooks" not in key}
+        """The keys are those of release 0.1.0's pickles. Gradients, and so their record, are not kept."""
+        engine, stepper = self._engine, self._stepper
+        rebuilt = ("step", "_engine", "_stepper", "_weights", "_join_config")
+        return {
+            **{key: value for key, value in vars(self).items() if key not in rebuilt and "_hooks" not in key},
+            **dict(zip(("_experts", "_expert_group", "_stage_group"), stepper.layout_options, strict=True)),
+            "optimizer": engine.optimizer,
+            "scaler": self.scaler,
+            "_max_grad_norm": self.max_grad_norm,
+            "_model": engine.model,
+            "_use_masters": engine.use_masters,
+            "_skips": engine.skips,
+            "_guard": engine.guard,
+            "_grad_norm": stepper.grad_norm,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        state = {key: value for key, value in state.items() if key != "_gradients"}
+        engine = self._engine = StepEngine(*map(state.pop, ("optimizer", "_model", "_use_masters")))
+        engine.skips, engine.guard = state.pop("_skips", engine.skips), state.pop("_guard", engine.guard)
+        layout_options = state.pop("_experts"), state.pop("_expert_group"), state.pop("_stage_group", None)
+        self._stepper = Stepper(engine, state.pop("scaler"), state.pop("_max_grad_norm"), layout_options)
+        self._stepper.grad_norm = state.pop("_grad_norm", self._stepper.grad_norm)
+        self.dtype: torch.dtype = state.pop("dtype")
+        self._warned_of_join = False
+        self._find_weights()
+        Joinable.__init__(self)
         # This sets up the base class without new groups. State-dict hooks run in the wrapped optimizer.
-        hooks = {key: value for key, value in vars(self.optimizer).items() if "state_dict_p" in key}
-        super().__setstate__(hooks)
+        hooks = {key: value for key, value in vars(engine.optimizer).items() if "state_dict_p" in key}
+        super().__setstate__({**state, **hooks})
 
     def __repr__(self) -> str:
         return (
             f"AmpOptimizer(dtype={self.dtype}, loss_scale={self.loss_scale:g}, "
-            f"max_grad_norm={self.max_grad_norm}, optimizer={self.optimizer!r})"
+            f"max_grad_norm={self.max_grad_norm}, optimizer={self._engine.optimizer!r})"
         )
+
+    def __getattr__(self, name: str) -> Any:
+        members = () if name.startswith("_") else self.optimizers
+        if name == "optimizer":
+            raise AttributeError(f"This AmpOptimizer wraps {len(members)} optimizers: use .optimizers.")
+        if not any(name in extra_methods(member) for member in members):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return functools.partial(self._pass_on, name)
+
+    def _pass_on(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method on each optimizer that has it. The results of several come back as a list."""
+        results = [getattr(each, name)(*args, **kwargs) for each in self.optimizers if hasattr(each, name)]
+        return results[0] if len(results) == 1 else results
+
+    @property
+    def optimizers(self) -> tuple[Optimizer, ...]:
+        """The wrapped optimizers."""
+        return self._engine.members
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The wrapped optimizer. With several, this raises an AttributeError."""
+        return self.optimizers[0] if len(self.optimizers) == 1 else self.__getattr__("optimizer")
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        """The `LossScaler`, or None without loss scaling."""
+        return self._stepper.passes.scaler
+
+    @scaler.setter
+    def scaler(self, scaler: LossScaler | None) -> None:
+        self._stepper.passes.scaler = scaler
 
     @property
     def max_grad_norm(self) -> float | None:
         """The limit applied in every step, or None. It may be changed between steps."""
-        return self._max_grad_norm
+        return self._stepper.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        self._max_grad_norm = check_max_norm("max_grad_norm", value)
+        self._stepper.max_grad_norm = check_max_norm("max_grad_norm", value)
 
     @property
     def loss_scale(self) -> float:
@@ -137,38 +207,41 @@ class AmpOptimizer(Optimizer):
     @property
     def grad_norm(self) -> Tensor:
         """The last step's true norm before clipping, as a 0-d tensor."""
-        return self._grad_norm.clone()
+        return self._stepper.grad_norm.clone()
 
     @property
     def step_was_skipped(self) -> bool:
         """Whether the last step found a non-finite gradient. Reading it waits for the device."""
-        in_a_row = int(self._skips.in_a_row)
-        if self._skips.captured:  # A replayed graph runs no Python, so this is the only place to raise.
-            self._skips.raise_if_stuck(in_a_row, self.overflow_report)
+        skips = self._engine.skips
+        in_a_row = int(skips.in_a_row)
+        if skips.captured:  # A replayed graph runs no Python, so this is the only place to raise.
+            skips.raise_if_stuck(in_a_row, self.overflow_report)
         return in_a_row > 0
 
     def overflow_report(self) -> OverflowReport:
         """Which gradients overflowed in the last skipped step, and whether the loss had. Print it."""
-        known = {} if self._model is None else {id(p): name for name, p in self._model.named_parameters()}
-        names = []
-        for number, group in enumerate(self.param_groups):
-            for index, param in enumerate(group["params"]):
-                given = group["param_names"][index] if "param_names" in group else None
-                names.append(known.get(id(weight_of(param))) or given or f"param_groups[{number}][{index}]")
-        return self._skips.report(names)
+        return self._engine.report()
 
-    def _params(self) -> list[Tensor]:
-        """The optimizer's parameters, with masters for any that were added, cast or unfrozen meanwhile."""
-        masters.check_listed_once(masters.optimizer_params(self.optimizer))
-        if self._use_masters:
-            masters.create_masters(self.optimizer)
-        return masters.optimizer_params(self.optimizer)
+    @not_compiled
+    def master(self, param: Tensor) -> Tensor:
+        """The fp32 master of one of the model's parameters, or the parameter itself if it has none."""
+        if not isinstance(param, Tensor):
+            raise TypeError(f"master takes one parameter, got {type(param).__name__}: pass module.weight.")
+        return self._engine.master_of(param)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the wrapped optimizer. Its half-precision parameters get masters."""
-        self.optimizer.add_param_group(param_group)
-        masters.check_added_group(self.optimizer)
-        self._params()
+        if len(self.optimizers) > 1:
+            raise ValueError(
+                f"This AmpOptimizer wraps {len(self.optimizers)} optimizers, so the group's is not known: "
+                "call optimizer.optimizers[i].add_param_group(group)."
+            )
+        self._engine.add_param_group(param_group)
+
+    def _find_weights(self) -> None:
+        """Each weight, with its mesh's device type. A compiled `autocast` cannot walk the optimizer."""
+        weights = map(weight_of, optimizer_params(self))
+        self._weights = [(w, w.device_mesh.device_type if is_dtensor(w) else None) for w in weights]  # type: ignore[attr-defined]
 
     def autocast(self, *, cache_enabled: bool = False) -> torch.autocast:
         """A context for the forward pass and the loss, on the parameters' device.
@@ -176,17 +249,29 @@ class AmpOptimizer(Optimizer):
         torch's cache of cast weights is off by default. Filled under `no_grad` it can cut weights off
         from their gradients, and CUDA graphs cannot use it.
         """
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and not self._gradients.losses:
-            self._guard.remember()
-        device_type = _compute_device_type(self.optimizer)
+        if not torch.compiler.is_compiling():
+            self._find_weights()
+            if torch.is_grad_enabled() and not self._stepper.passes.gradients.has_run:
+                self._engine.guard.remember()
+        device_type = "cpu"
+        for weight, mesh_device_type in self._weights:  # Not the CPU just because some are offloaded to it.
+            device_type = mesh_device_type or weight.device.type
+            if device_type != "cpu":
+                break
         if self.dtype == torch.float32:
             return torch.autocast(device_type, enabled=False)
         return torch.autocast(device_type, self.dtype, cache_enabled=cache_enabled)
 
+    @not_compiled
+    def scale(self, loss: Tensor) -> Tensor:
+        """Return the loss times the scale, for code that calls `backward` itself, such as a pipeline."""
+        _check_loss(loss)
+        return self._stepper.passes.scale(loss)
+
+    @not_compiled
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Scale the loss and run its backward pass. Repeated calls sum. `kwargs` go to `Tensor.backward`."""
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"loss must be a tensor, got {type(loss).__name__}: pass it without .item().")
+        """Do `scale(loss).backward(**kwargs)`. Repeated calls sum, in fp32 where there are masters."""
+        _check_loss(loss)
         if loss.numel() != 1 and kwargs.get("gradient") is None:
             raise ValueError(f"loss must have one element, got shape {tuple(loss.shape)}: pass loss.mean().")
         if not loss.requires_grad:
@@ -194,134 +279,25 @@ class AmpOptimizer(Optimizer):
                 "loss does not require a gradient: compute it outside no_grad, without detach()."
             )
         if self.scaler is not None and kwargs.get("create_graph"):
-            raise ValueError(
-                "create_graph=True cannot be used with loss scaling, because the second derivatives would "
-                "stay scaled. Use dtype=torch.bfloat16 or loss_scale=1; for a gradient penalty, call "
-                "torch.autograd.grad on the unscaled output."
-            )
-        params, gradients = self._params(), self._gradients
-        gradients.begin_backward(params, self.scaler)
-        gradients.losses.append(local(loss.detach()).sum(dtype=torch.float64))
-        with outside_autocast():
-            if gradients.scale is not None:
-                loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                loss = loss * send(gradients.scale, loss.device)
-            loss.backward(**kwargs)
-        gradients.stamp(params)
+            raise ValueError(CREATE_GRAPH)
+        self._stepper.passes.backward(loss, **kwargs)
 
+    @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and cancel a pending clip or unscale. `model.zero_grad()` does as well."""
-        params = masters.optimizer_params(self.optimizer)
-        for master in masters.masters_among(params):
-            weight, master.grad = weight_of(master), None
-            if weight.grad is not None:
-                weight.grad = None if set_to_none else weight.grad.detach().zero_()
-        if set_to_none:  # Some optimizers take no argument.
-            self.optimizer.zero_grad()
-        else:
-            self.optimizer.zero_grad(set_to_none=False)
-        self._gradients.reset()
-        self._gradients.stamp(params)
+        self._stepper.zero_grad(set_to_none)
 
+    @not_compiled
     def unscale_(self) -> None:
         """Put the true gradients on `param_groups`, to read or edit. It is safe to repeat."""
-        params = self._params()
-        self._gradients.check(params, self.scaler)
-        self._gradients.unscale(params)
+        self._stepper.passes.unscale(self._stepper.passes.params())
 
+    @not_compiled
     def clip_grad_norm_(self, max_norm: float | None) -> Tensor:
         """Return the true gradient norm, and have the next `step` clip to `max_norm`."""
-        limit = check_max_norm("max_norm", max_norm)
-        params, gradients = self._params(), self._gradients
-        gradients.check(params, self.scaler)
-        norm, _ = self._measure(params, plan_layout(params, self._experts, self._expert_group))
-        gradients.max_norm = min(filter(None, (limit, gradients.max_norm)), default=None)
-        gradients.stamp(params)
-        return norm
+        return self._stepper.request_clip(check_max_norm("max_norm", max_norm))
 
-    @outside_autocast()
-    def _measure(self, params: list[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
-        """The true total norm, and each gradient's norm as it is stored."""
-        total, norms = measure_gradients(self._gradients.holders(params), layout, 2.0, params[0].device)
-        if (scale := self._gradients.carried_scale) is not None:
-            total = total / scale
-        return total.to(norm_dtype(params)), norms
-
-    def _divisor(self, norm: Tensor) -> Tensor | None:
-        """The one number that unscales and clips the gradients, or None if they need neither."""
-        scale = self._gradients.carried_scale
-        limit = min(filter(None, (self.max_grad_norm, self._gradients.max_norm)), default=None)
-        if limit is None:
-            return scale
-        return (1.0 if scale is None else scale) / clip_factor(norm, limit)
-
-    def _record(self, norm: Tensor, norms: Tensor) -> Tensor:
-        skipped = ~norm.isfinite()
-        self._skips.add(skipped, norms, self._gradients.losses, self._gradients.scale)
-        self._set_grad_norm(norm)
-        return skipped
-
-    def _set_grad_norm(self, norm: Tensor) -> None:
-        self._grad_norm = self._grad_norm.to(norm).copy_(norm)  # In place, for CUDA graphs.
-
-    def _hand_over_gradients(self, params: list[Tensor], divisor: Tensor | None) -> None:
-        if not self._gradients.unscaled:
-            masters.collect_gradients(masters.masters_among(params))
-        if divisor is not None:
-            multiply_(gradients_of(params), divisor.reciprocal())
-
-    def _update(self, params: list[Tensor]) -> int | None:
-        """Check, then update or skip. Returns the number of skips in a row if it had to be read."""
-        self._gradients.check(params, self.scaler)
-        device, holders = params[0].device, self._gradients.holders(params)
-        layout = plan_layout(params, self._experts, self._expert_group)
-        if not layout.groups and not gradients_of(holders):
-            self._skips.in_a_row.zero_()
-            self._grad_norm.zero_()
-            return 0
-        on_device = inner_step.can_skip_on_device(self.optimizer, holders, device)
-        if not on_device and is_capturing(device):
-            raise RuntimeError(
-                f"This {type(self.optimizer).__name__} step must read the overflow flag, which a CUDA graph "
-                "cannot capture. Use a torch optimizer with fused=True and capturable=True, and take a "
-                "step that is not skipped before capturing."
-            )
-        norm, norms = self._measure(params, layout)
-        skipped = self._record(norm, norms)
-        in_a_row = None if on_device else int(self._skips.in_a_row)
-        if not in_a_row:
-            wide, divisor = masters.masters_among(params), self._divisor(norm)
-            masters.follow_weights(wide)
-            self._hand_over_gradients(params, None if on_device else divisor)
-            if on_device:
-                inner_step.step_on_device(self.optimizer, divisor, skipped)
-            else:
-                self.optimizer.step()
-            masters.write_weights(wide)
-        if self.scaler is not None:
-            self.scaler.update(skipped)
-        return in_a_row
-
-    def _update_with_closure(self, params: list[Tensor], closure: Callable[[], Any]) -> Any:
-        wide, layout = masters.masters_among(params), plan_layout(params, self._experts, self._expert_group)
-        measured: list[tuple[Tensor, Tensor]] = []
-
-        def evaluate() -> tuple[Any, bool]:
-            masters.write_weights(wide)
-            with torch.enable_grad():
-                loss = closure()
-            self._gradients.check(params, None)
-            measured[:] = [self._measure(params, layout)]
-            self._hand_over_gradients(params, self._divisor(measured[0][0]))
-            return loss, bool(measured[0][0].isfinite())
-
-        masters.follow_weights(wide)
-        self._hand_over_gradients(params, None)  # Some use the gradients at hand before they evaluate.
-        loss = inner_step.step_with_rollback(self.optimizer, params, evaluate)
-        masters.write_weights(wide)
-        self._record(*(measured[0] if measured else self._measure(params, layout)))
-        return loss
-
+    @not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Unscale, check, clip and update; or, if any gradient is not finite, change nothing but the scale.
 
@@ -331,36 +307,31 @@ class AmpOptimizer(Optimizer):
         Raises:
             NonFiniteGradientsError: After 50 to 100 skipped steps in a row.
         """
-        if closure is not None and self.scaler is not None:
-            raise ValueError(
-                "step(closure) cannot be used with loss scaling. Call optimizer.backward(loss) and then "
-                "step(), or turn scaling off with dtype=torch.bfloat16 or loss_scale=1."
-            )
-        params, loss, in_a_row = self._params(), None, None
-        if closure is not None and not inner_step.calls_closure_once(self.optimizer):
-            loss = self._update_with_closure(params, closure)
-        else:
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
-            with outside_autocast():
-                in_a_row = self._update(params)
-        inner_step.note_step_attempt(self.optimizer)
-        self._gradients.finish_step(params)
-        self._guard.remember(repair=True)
-        torch.clear_autocast_cache()  # An autocast block round the whole loop holds casts of the old weights.
-        if self._skips.check_is_due:
-            in_a_row = int(self._skips.in_a_row) if in_a_row is None else in_a_row
-            self._skips.raise_if_stuck(in_a_row, self.overflow_report)
-        return loss
+        if not self._warned_of_join:
+            self._warned_of_join = check_join(self, self._engine, self.scaler)
+        return self._stepper.step(closure)
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's state dict, with the scaler and the masters under "amp"."""
-        self._params()
-        return pack_state(self.optimizer, self.scaler)
+        return self._engine.state_dict(self.scaler)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or a plain optimizer's, before or after the model's weights."""
-        self._params()
-        unpack_state(self.optimizer, self.scaler, state_dict)
-        self._guard.remember()
+        self._engine.load_state_dict(state_dict, self.scaler)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For `Join([ddp_model, optimizer])`: ranks that ran out of batches catch up when it ends."""
+        if self._stepper.layout(self._engine.params()).spans_ranks:
+            raise ValueError(
+                "With experts, shards or pipeline stages every rank must take every step, so Join cannot "
+                "be used. Give all ranks the same number of batches."
+            )
+        return CatchUp(self._engine, self.scaler, self.join_process_group)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._engine.params()[0].device
+
+    @property
+    def join_process_group(self) -> Any:
+        return getattr(self._engine.model, "join_process_group", dist.group.WORLD)

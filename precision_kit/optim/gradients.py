@@ -1,72 +1,66 @@
-"""Where the gradients are between `backward` and `step`, and which scale they carry."""
+"""`AmpOptimizer`'s unscaling policy: gradients stay scaled on the model until the step needs them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from precision_kit._tensors import is_capturing, local, multiply_
 from precision_kit._warnings import warn_caller
-from precision_kit.clipping.norms import tensor_norms
 from precision_kit.clipping.parameters import weight_of
+from precision_kit.optim import marks
+from precision_kit.optim.marks import all_zero, gradients_of, weight_gradients
 from precision_kit.optim.masters import collect_gradients, masters_among
 from precision_kit.optim.scaler import LossScaler
 
 
-def gradients_of(params: Iterable[Tensor]) -> list[Tensor]:
-    return [grad for param in params if (grad := param.grad) is not None]
-
-
-def weight_gradients(params: Iterable[Tensor]) -> list[Tensor]:
-    return gradients_of(map(weight_of, params))
-
-
-def all_zero(params: Iterable[Tensor]) -> bool:
-    """This waits for the device, unless there are no gradients. A healthy loop never gets here with any."""
-    grads = weight_gradients(params)
-    return not grads or not tensor_norms(grads, 1.0, grads[0].device).any()
-
-
 class GradientState:
-    """Tracks one accumulation: the `backward` calls between two steps.
+    """Tracks one accumulation: the backward passes between two steps.
 
     Autograd always sums scaled gradients on the model's weights. Once `unscaled`, the true gradients
     are on the optimizer's parameters, while a weight that has a master keeps its scaled half gradient.
     Methods take the optimizer's parameters.
 
+    Args:
+        in_pipeline: The loss may be on another rank, and the schedule divides the gradients in place.
+
     Attributes:
-        scale: What this accumulation's losses were multiplied by, or None.
-        losses: Its losses, detached. Empty until the first `backward`.
+        has_run: Whether this accumulation has had a backward pass.
+        scale: What its losses were multiplied by, or None.
+        losses: Those of its losses that are known, detached.
         max_norm: A clip that was asked for and is yet to be applied.
     """
 
-    _scaled_backwards = 0  # By all optimizers, so that each can tell when another may have reached its own.
-
-    def __init__(self) -> None:
-        self._warned = False
+    def __init__(self, in_pipeline: bool) -> None:
+        self._in_pipeline, self._warned, self._owner = in_pipeline, False, marks.new_owner()
         self.reset()
 
     def reset(self) -> None:
         self.scale: Tensor | None = None
-        self.unscaled = False
-        self._backwards_seen = GradientState._scaled_backwards
+        self.unscaled = self.has_run = False
         self.losses: list[Tensor] = []
         self.max_norm: float | None = None
-        self._stamps: dict[int, tuple[Tensor, int]] = {}
+        self._marked: set[int] = set()  # The ids of the weights that had a gradient at the last `mark`.
 
-    def stamp(self, params: Sequence[Tensor]) -> None:
+    def mark(self, params: Sequence[Tensor]) -> None:
         """Note the model's gradients as they are now, so that changes by other hands can be seen."""
-        weights = map(weight_of, params)
-        self._stamps = {id(w): (grad, grad._version) for w in weights if (grad := w.grad) is not None}
+        weights = [weight for weight in map(weight_of, params) if weight.grad is not None]
+        marks.mark(gradients_of(weights), self._owner, self.carried_scale is not None)
+        self._marked = set(map(id, weights))
+
+    def note_cleared(self, params: Sequence[Tensor]) -> None:
+        """The gradients of these parameters, and not the others', were dropped or zeroed."""
+        marks.mark(weight_gradients(params), self._owner)
 
     def _changed(self, param: Tensor) -> bool:
         weight = weight_of(param)
-        grad, (stamped, version) = weight.grad, self._stamps.get(id(weight), (None, 0))
-        return grad is not stamped or (grad is not None and grad._version != version)
+        if weight.grad is None:
+            return id(weight) in self._marked
+        return not marks.is_unchanged(weight.grad, self._owner)
 
     def _replaced(self, param: Tensor) -> bool:
         weight = weight_of(param)
-        return id(weight) in self._stamps and weight.grad is not self._stamps[id(weight)][0]
+        return id(weight) in self._marked and (weight.grad is None or not marks.has_mark(weight.grad))
 
     def holders(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         """The tensors whose `.grad` counts. Those gradients carry `carried_scale`."""
@@ -89,11 +83,11 @@ class GradientState:
         if after_forward:  # DDP's forward pass can move gradients into new buckets.
             edited = [param for param in edited if not self._replaced(param)]
         # Dropping a gradient is no edit.
-        warn = self.scale is not None and self.losses and not self._warned and weight_gradients(edited)
+        may_warn = self.scale is not None and self.has_run and not (self._warned or self._in_pipeline)
+        warn = may_warn and weight_gradients(edited)
         worth_a_read = (warn or self.max_norm is not None) and not is_capturing(params[0].device)
         if (worth_a_read or not weight_gradients(params)) and all_zero(params):
-            self.max_norm = None
-            self.losses = [torch.zeros_like(loss) for loss in self.losses[:1]]
+            self.max_norm, self.losses = None, []
         elif warn:
             self._warned = True
             warn_caller(
@@ -106,31 +100,38 @@ class GradientState:
 
     def check(self, params: Sequence[Tensor], scaler: LossScaler | None) -> None:
         """Make sure that the gradients are what this object takes them for, before they are used."""
-        if scaler is not None and not self.losses:
-            self._refuse_foreign_gradients(params)
-            if not all_zero(params):
+        if not self.has_run:
+            self._refuse_foreign_gradients(params, scaler)
+        if scaler is not None and not self.has_run:
+            if not self._in_pipeline and not all_zero(params):
                 raise RuntimeError(
                     "The model has gradients, but optimizer.backward(loss) has not run since the last step() "
                     "or zero_grad(), so they do not carry the loss scale. Call optimizer.backward(loss) in "
-                    "place of loss.backward(). In a CUDA graph, capture step() together with backward()."
+                    "place of loss.backward(), or optimizer.scale(loss).backward(). In a CUDA graph, capture "
+                    "step() together with backward(). In a pipeline, pass stage_group."
                 )
             self.scale = scaler.scale_on(params[0].device)  # Other ranks' gradients carry it.
         self._notice_changes(params, after_forward=False)
 
-    def _refuse_foreign_gradients(self, params: Sequence[Tensor]) -> None:
-        others_ran = self._backwards_seen != GradientState._scaled_backwards
-        if others_ran and params and not is_capturing(params[0].device) and not all_zero(params):
+    def _refuse_foreign_gradients(self, params: Sequence[Tensor], scaler: LossScaler | None) -> None:
+        # Without a scaler, a changed gradient may have been cleared in place and filled by a plain backward.
+        if marks.any_nonzero(marks.scaled_by_others(params, self._owner, edited_too=scaler is not None)):
             raise RuntimeError(
                 "These parameters have gradients from another AmpOptimizer's backward(), which carry its "
                 "loss scale. If they are not wanted, call zero_grad() just before this optimizer's "
-                "backward(). To train several optimizers on one loss, use dtype=torch.bfloat16 or "
-                "precision_kit.amp.scale_loss(loss, [first, second])."
+                "backward(). To train several optimizers on one loss, wrap them together: "
+                "AmpOptimizer([first, second], model)."
             )
 
     @torch.no_grad()
-    def begin_backward(self, params: Sequence[Tensor], scaler: LossScaler | None) -> None:
-        """Put every gradient there is on the model, at the scale that the next one will have."""
-        if self.losses or self.unscaled or self.max_norm is not None:
+    def begin_backward(self, params: Sequence[Tensor], scaler: LossScaler | None, ours: bool) -> None:
+        """Put every gradient there is on the model, at the scale that the next one will have.
+
+        A pass that is not `ours` was started by other code, and its gradients may yet be thrown away.
+        """
+        if ours and not self.has_run:
+            self._refuse_foreign_gradients(params, scaler)
+        if self.has_run or self.unscaled or self.max_norm is not None:
             self._notice_changes(params, after_forward=True)
         if self.unscaled:
             if self.scale is not None:
@@ -140,14 +141,10 @@ class GradientState:
                 weight.grad = None if master.grad is None else master.grad.to(weight.dtype)
                 master.grad = None
             self.unscaled = False
-        if scaler is not None:
-            if not self.losses:  # Gradients that nobody cleared go on summing, as they do in torch.
-                kept = [param for param in params if self._changed(param)]
-                self._refuse_foreign_gradients(kept)
-                self.scale = scaler.scale_on(params[0].device)
-                multiply_(weight_gradients(kept), self.scale)
-            GradientState._scaled_backwards += 1
-        self._stamps = {}
+        if scaler is not None and not self.has_run:  # Gradients that nobody cleared go on summing.
+            self.scale = scaler.scale_on(params[0].device)
+            multiply_(weight_gradients(filter(self._changed, params)), self.scale)
+        self.has_run = True
 
     @torch.no_grad()
     def unscale(self, params: Sequence[Tensor]) -> None:
@@ -156,7 +153,7 @@ class GradientState:
             if self.scale is not None:
                 multiply_(gradients_of(params), self.scale.reciprocal())
             self.unscaled = True
-        self.stamp(params)
+        self.mark(params)
 
     @torch.no_grad()
     def finish_step(self, params: Sequence[Tensor]) -> None:
@@ -164,9 +161,7 @@ class GradientState:
 
         They are zeroed, not dropped, because a CUDA graph of the backward pass writes to these tensors.
         """
-        masters = masters_among(params)
-        for master in masters:
-            master.grad = None
-        if used := [local(grad) for grad in weight_gradients(masters)]:
+        if used := [local(grad) for grad in weight_gradients(masters_among(params))]:
             torch._foreach_zero_(used)
+        marks.mark(weight_gradients(params))
         self.reset()

@@ -4,20 +4,30 @@ A master takes its half weight's place in the optimizer's `param_groups` and poi
 the optimizer itself is the only record of which masters exist.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._tensors import HALF_DTYPES, copy_, local, settled_gradient
+from precision_kit._tensors import HALF_DTYPES, copy_, local, settled_gradient, take_changes_
 from precision_kit.clipping.parameters import link_master, weight_of
+from precision_kit.optim import substitution
 
 
 def optimizer_params(optimizer: Optimizer) -> list[Tensor]:
     """The tensors that the optimizer updates, in the order of its state dict."""
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def masters_among(params: Sequence[Tensor]) -> list[Tensor]:
+    return [param for param in params if weight_of(param) is not param]
+
+
+def needs_master(param: Tensor) -> bool:
+    return param.dtype in HALF_DTYPES and param.requires_grad
 
 
 def _has_repeats(params: Sequence[Tensor]) -> bool:
@@ -29,8 +39,8 @@ def check_listed_once(params: Sequence[Tensor]) -> None:
         raise ValueError("The optimizer has no parameters: build it from model.parameters().")
     if _has_repeats(params):
         raise ValueError(
-            "The optimizer lists a parameter twice, so it would be unscaled and updated twice. "
-            "List each once: model.parameters() does that for tied weights."
+            "The optimizer lists a parameter twice, or two optimizers do, so it would be unscaled and "
+            "updated twice. List each once: model.parameters() does that for tied weights."
         )
 
 
@@ -43,48 +53,52 @@ def check_added_group(optimizer: Optimizer) -> None:
         )
 
 
-def masters_among(params: Sequence[Tensor]) -> list[Tensor]:
-    return [param for param in params if weight_of(param) is not param]
-
-
-def check_replaceable(optimizer: Optimizer) -> None:
-    for value in vars(optimizer).values():
-        if isinstance(value, Optimizer) and value.param_groups is not optimizer.param_groups:
+@torch.no_grad()
+def check_weights(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:
+    """Raise unless each weight that has a master, or is about to get one, can follow it."""
+    spans = []
+    for index, param in enumerate(params):
+        weight = weight_of(param)
+        if weight is param and (not needs_master(param) or is_lazy(param)):
+            continue
+        if weight.shape != param.shape or weight.dtype not in (*HALF_DTYPES, torch.float32):
             raise ValueError(
-                f"{type(optimizer).__name__} updates its parameters through another optimizer, which would "
-                "never see fp32 masters. Keep the model's weights in fp32, or pass master_weights=False."
+                f"{names()[index]} is now {weight.dtype} of shape {tuple(weight.shape)}, which its fp32 "
+                f"master of shape {tuple(param.shape)} cannot hold. Build the optimizer after resizing or "
+                "casting the model."
+            )
+        values = local(weight)
+        if values.layout == torch.strided and values.numel() and (start := values.data_ptr()):
+            spans.append((start, start + (values.nbytes if values.is_contiguous() else 1), index))
+    for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
+        if start < end:
+            raise ValueError(
+                f"{names()[first]} and {names()[second]} are two Parameters that share memory, so each one's "
+                "fp32 master would overwrite the other's update. Tie them with second.weight = first.weight, "
+                "not through .data."
             )
 
 
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
+def create_masters(optimizer: Optimizer, weights: Collection[Tensor]) -> None:
+    """Put a new master in the place of each of these weights."""
+    masters = {}
+    for weight in weights:
+        master = masters[id(weight)] = weight.detach().float().requires_grad_()
+        vars(master).update(vars(weight))  # Some optimizers read options from attributes.
+        link_master(master, weight)
+    substitution.substitute(optimizer, masters)
 
 
-def create_masters(optimizer: Optimizer) -> None:
-    """Give a master to each trainable half parameter that has none yet. Its state moves with it."""
-    for group in optimizer.param_groups:
-        for index, param in enumerate(group["params"]):
-            if param.dtype in HALF_DTYPES and param.requires_grad:
-                check_replaceable(optimizer)
-                master = group["params"][index] = param.detach().float().requires_grad_()
-                vars(master).update(vars(param))  # Some optimizers read options from attributes.
-                link_master(master, param)
-                if param in optimizer.state:
-                    state = optimizer.state.pop(param)
-                    optimizer.state[master] = {key: _widened(value) for key, value in state.items()}
-            elif param.device != (device := weight_of(param).device):  # The model was moved.
-                param.data = param.data.to(device)
-
-
-@torch.no_grad()
-def follow_weights(masters: Sequence[Tensor]) -> None:
-    """Give each master its weight's value wherever it no longer rounds to it.
-
-    This compares values, since `weight.data.clamp_()` and a broadcast leave no other sign of a change.
-    """
+def follow_devices(masters: Sequence[Tensor]) -> None:
+    """Move the masters of a model that was moved."""
     for master in masters:
-        wide, narrow = local(master), local(weight_of(master))
-        torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)
+        if master.device != (device := weight_of(master).device):
+            master.data = master.data.to(device)
+
+
+def follow_weights(masters: Sequence[Tensor]) -> None:
+    """Copy into each master the elements of its weight that are no longer the master's, rounded."""
+    take_changes_(masters, [weight_of(master) for master in masters])
 
 
 def write_weights(masters: Sequence[Tensor]) -> None:
@@ -111,9 +125,7 @@ def masters_state(params: Sequence[Tensor]) -> dict[int, Tensor]:
     return {index: param.detach() for index, param in enumerate(params) if weight_of(param) is not param}
 
 
-def match_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Pair each master with its saved value, for `restore_masters`. Raises if one does not fit."""
-    pairs = []
+def check_saved_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -> None:
     for index, value in saved.items():
         if not 0 <= index < len(params) or params[index].shape != value.shape:
             found = f"shape {tuple(params[index].shape)}" if 0 <= index < len(params) else "no such parameter"
@@ -121,13 +133,11 @@ def match_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -> list
                 f"Saved master weight {index} has shape {tuple(value.shape)}, but this optimizer has "
                 f"{found}. Build it from the same parameters, in the same order, as the saved one."
             )
-        if weight_of(params[index]) is not params[index]:
-            pairs.append((params[index], value))
-    return pairs
 
 
 @torch.no_grad()
-def restore_masters(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def restore_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -> None:
     """The weights are left alone: whether they load before or after, they round from these values."""
-    for master, value in pairs:
-        master.copy_(value)
+    for index, value in saved.items():
+        if weight_of(params[index]) is not params[index]:
+            params[index].copy_(value)

@@ -62,28 +62,34 @@ class NonFiniteGradientsError(FloatingPointError):
 
 
 class SkipRecord:
-    """Every update is in place and reads nothing, so it also works when a CUDA graph replays it."""
+    """How many steps in a row were skipped, and the evidence of the last overflow.
+
+    Every update is in place and reads nothing, so it also works when a CUDA graph replays it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.in_a_row = torch.zeros((), dtype=torch.int64, device=device)
-        # For the last skipped step: its scale (0 before any), its loss, and each gradient's norm.
+        # For the last overflow: its scale (0 before any), its loss, and each gradient's norm.
         self._evidence = torch.zeros(2, dtype=torch.float64, device=device)
         self._steps = 0
         self.captured = False
 
-    def add(self, skipped: Tensor, norms: Tensor, losses: Sequence[Tensor], scale: Tensor | None) -> None:
+    def note(self, overflowed: Tensor, norms: Tensor, losses: Sequence[Tensor], scale: Tensor | None) -> None:
+        """Keep this evidence if `overflowed` is true."""
         device = norms.device
         if self._evidence.device != device or len(self._evidence) != len(norms) + 2:
-            self.in_a_row = self.in_a_row.to(device)
             self._evidence = torch.cat([self._evidence.to(device), torch.zeros_like(norms)])[: len(norms) + 2]
         head = norms.new_zeros(2)
         head[0].add_(1.0 if scale is None else scale)
         if losses:
             head[1].add_(torch.stack([send(loss, device) for loss in losses]).sum(dtype=torch.float64))
-        torch.where(skipped, torch.cat([head, norms]), self._evidence, out=self._evidence)
-        self.in_a_row.add_(1).mul_(skipped)
+        torch.where(overflowed, torch.cat([head, norms]), self._evidence, out=self._evidence)
+
+    def count(self, skipped: Tensor) -> None:
+        """Count one step."""
+        self.in_a_row = self.in_a_row.to(skipped.device).add_(1).mul_(skipped)
         self._steps += 1
-        self.captured = self.captured or is_capturing(device)
+        self.captured = self.captured or is_capturing(skipped.device)
 
     @property
     def check_is_due(self) -> bool:

@@ -28,7 +28,13 @@ class LossScaler:
 
     An overflow multiplies the scale by `backoff_factor`, and `growth_interval` clean steps in a row
     multiply it by `growth_factor`. The scale lives on the training device, so no update waits for it.
+
+    Several `AmpOptimizer`s can share one. Their steps then count as one until one of them steps again.
     """
+
+    # Who has stepped in this round, and the scale, the count and the overflow flag that it began with.
+    _round: tuple[set[int], Tensor, Tensor, Tensor] | None = None
+    _users = 0
 
     def __init__(
         self,
@@ -68,6 +74,26 @@ class LossScaler:
         """A copy of the current scale, as a 0-d fp32 tensor on `device`."""
         self._move_to(device)
         return self._scale.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_round", "_users")}
+
+    def _add_user(self) -> None:
+        self._users += 1
+
+    def _update_for(self, user: int, overflowed: Tensor) -> None:
+        """Count one user's step. A later step of the same round makes the round's update again."""
+        if self._users > 1:
+            self._move_to(overflowed.device)
+            if self._round is None or user in self._round[0]:
+                self._round = {user}, self._scale.clone(), self._clean_steps.clone(), overflowed.clone()
+            else:
+                users, scale, clean_steps, earlier = self._round
+                users.add(user)
+                self._scale.copy_(scale)
+                self._clean_steps.copy_(clean_steps)
+                overflowed = earlier.logical_or_(overflowed.to(earlier.device))
+        self.update(overflowed)
 
     def update(self, overflowed: Tensor | bool) -> None:
         """Count one step. `AmpOptimizer.step` calls this."""
@@ -110,7 +136,7 @@ class LossScaler:
         scale = check_number("scale", state["scale"], lambda x: x >= 0, "a number that is not negative")
         clean_steps = _check_count("_growth_tracker", state.get("_growth_tracker", 0), 0)
         checked = LossScaler(settings["min_scale"], **settings)
-        vars(self).update(checked._settings())
+        vars(self).update(checked._settings(), _round=None)
         # In place, because a CUDA graph may hold these tensors.
         self._scale.fill_(min(max(scale, self.min_scale), self.max_scale))
         self._clean_steps.fill_(min(clean_steps, self.growth_interval - 1))

@@ -3,11 +3,12 @@
 import copy
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_kit.optim.masters import masters_state, match_masters, optimizer_params, restore_masters
+from precision_kit.optim.masters import check_saved_masters, masters_state, optimizer_params
 from precision_kit.optim.scaler import LossScaler
 
 STATE_VERSION = 1
@@ -37,8 +38,17 @@ def _scaler_state(scaler: LossScaler | None, saved: Mapping[str, Any] | None) ->
     return None
 
 
-def unpack_state(optimizer: Optimizer, scaler: LossScaler | None, state: Mapping[str, Any]) -> None:
-    """Load `pack_state`'s result, or a plain optimizer's state. Our part is checked before any change."""
+class SavedState(NamedTuple):
+    """The parts of a state dict, checked against a live optimizer."""
+
+    optimizer: dict[str, Any]
+    masters: Mapping[int, Tensor]
+    scaler: Mapping[str, Any] | None
+    trained: set[int]  # The places of the parameters that have a master or an entry in the state.
+
+
+def unpack_state(optimizer: Optimizer, scaler: LossScaler | None, state: Mapping[str, Any]) -> SavedState:
+    """Check and split `pack_state`'s result, or a plain optimizer's state. Nothing is changed."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state_dict must be a dict from optimizer.state_dict(), got {type(state).__name__}.")
     if "param_groups" not in state and "param_groups" in optimizer.state_dict():
@@ -52,9 +62,9 @@ def unpack_state(optimizer: Optimizer, scaler: LossScaler | None, state: Mapping
             f"The state's 'amp' entry has version {amp.get('version')!r}, and this release reads version "
             f"{STATE_VERSION}: upgrade precision_kit."
         )
-    masters = match_masters(optimizer_params(optimizer), amp["master_weights"])
-    scaler_state = _scaler_state(scaler, amp["scaler"])
-    optimizer.load_state_dict({key: value for key, value in state.items() if key != "amp"})
-    restore_masters(masters)
-    if scaler is not None and scaler_state is not None:
-        scaler.load_state_dict(scaler_state)
+    masters = amp["master_weights"]
+    check_saved_masters(optimizer_params(optimizer), masters)
+    keys = [key for group in state.get("param_groups", ()) for key in group["params"]]
+    trained = {*masters, *(index for index, key in enumerate(keys) if key in state.get("state", ()))}
+    own = {key: value for key, value in state.items() if key != "amp"}
+    return SavedState(own, masters, _scaler_state(scaler, amp["scaler"]), trained)

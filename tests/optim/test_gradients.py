@@ -41,7 +41,8 @@ def test_half_gradients_stay_on_the_model_until_the_step(device):
     for _ in range(3):
         backward(model, optimizer, 1.0)
     assert model.w.grad.item() == 3 * 1024
-    assert held(optimizer).grad is None
+    with pytest.warns(pk.PrecisionKitWarning, match="unscale_"):
+        assert held(optimizer).grad is None
 
 
 def test_the_optimizers_clip_gives_an_update_of_that_length(device, weights):
@@ -209,7 +210,7 @@ def test_the_wrapped_optimizers_zero_grad_is_enough_after_a_step(toy):
 def test_masters_are_clipped_only_once_they_have_gradients(device):
     model, optimizer = ones(device, torch.float16)
     backward(model, optimizer, 4.0)
-    with pytest.raises(RuntimeError, match="unscale_"):
+    with pytest.warns(UserWarning, match="master"), pytest.raises(RuntimeError, match="unscale_"):
         pk.clip_grad_norm_(held(optimizer), 1.0)
     optimizer.unscale_()
     assert pk.clip_grad_norm_(held(optimizer), 1.0).item() == 4

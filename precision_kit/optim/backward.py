@@ -1,0 +1,208 @@
+"""Notices where `AmpOptimizer`'s backward passes begin and end, whoever starts them."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from precision_kit._tensors import is_dtensor, local, outside_autocast, send
+from precision_kit._torch_private import after_all_backward_callbacks
+from precision_kit._warnings import warn_caller
+from precision_kit.clipping.parameters import weight_of
+from precision_kit.optim import marks
+from precision_kit.optim.engine import StepEngine
+from precision_kit.optim.gradients import GradientState
+from precision_kit.optim.masters import masters_among
+from precision_kit.optim.scaler import LossScaler
+
+
+def _if_alive(method: "weakref.WeakMethod[Callable[[], None]]", *_: object) -> None:
+    if (bound := method()) is not None:
+        bound()
+
+
+def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tensor]:
+    """A subclass that differs from `base` in nothing but calling `on_read` when `.grad` is read."""
+
+    def read(master: Tensor) -> Any:
+        on_read()
+        return base.grad.__get__(master)  # type: ignore[attr-defined]
+
+    def as_base(name: str) -> Callable[..., Any]:
+        def method(master: Tensor, *args: Any) -> Any:
+            master.__class__ = base
+            return getattr(master, name)(*args)
+
+        return method
+
+    members = {name: as_base(name) for name in ("__reduce_ex__", "__deepcopy__")}
+    grad = property(read, base.grad.__set__)  # type: ignore[attr-defined]
+    functions = {"__torch_function__": torch.nn.Parameter.__torch_function__}  # Results stay plain.
+    return type(base.__name__, (base,), {"__slots__": (), "grad": grad, **members, **functions})
+
+
+class _ScaledLoss(torch.autograd.Function):
+    """The backward pass multiplies by the scale of that time, which a step may have changed meanwhile."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, passes: "BackwardPasses") -> Tensor:
+        ctx.passes, ctx.loss = passes, _summed(loss)
+        scale = passes.coming_scale()
+        return loss.clone() if scale is None else loss * send(scale, loss.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.passes.begin_inside_backward(ours=True)
+        gradients = ctx.passes.gradients
+        gradients.losses.append(ctx.loss)
+        return grad if gradients.scale is None else grad * send(gradients.scale, grad.device), None
+
+
+def _summed(loss: Tensor) -> Tensor:
+    return local(loss.detach()).sum(dtype=torch.float64)
+
+
+def _widened(loss: Tensor) -> Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+
+
+class BackwardPasses:
+    """Keeps `gradients` and the engine's fp32 sums up to date round each pass.
+
+    Attributes:
+        scaled_a_loss: Whether any pass has started from a loss that was given to this object.
+    """
+
+    def __init__(self, engine: StepEngine, scaler: LossScaler | None, in_pipeline: bool) -> None:
+        self._engine, self.scaler, self._in_pipeline = engine, scaler, in_pipeline
+        self.gradients, self.scaled_a_loss = GradientState(in_pipeline), False
+        self._open: Callable[[], object] | None = None  # Returns something while a pass runs.
+        self._listeners: dict[Tensor, RemovableHandle] = {}
+        self._watched: list[tuple[Tensor, type[Tensor]]] = []
+        on_read = functools.partial(_if_alive, weakref.WeakMethod(self._on_master_read))
+        self._watched_class = functools.cache(functools.partial(_watched_class, on_read=on_read))
+        self._warned = False
+
+    def params(self) -> list[Tensor]:
+        """The engine's parameters, with their gradients free to read."""
+        self.release_masters()
+        return self._engine.params()
+
+    def coming_scale(self) -> Tensor | None:
+        """The scale of the next pass, or None."""
+        if self.scaler is None or self.gradients.has_run:
+            return self.gradients.scale
+        return self.scaler.scale_on(self._engine.params()[0].device)
+
+    @contextlib.contextmanager
+    def _pass(self, ours: bool) -> Iterator[None]:
+        engine, gradients, params = self._engine, self.gradients, self.params()
+        first = not gradients.has_run
+        with contextlib.ExitStack() as stack:
+            with outside_autocast():
+                gradients.begin_backward(params, self.scaler, ours)
+                if self.scaler is not None:
+                    stack.enter_context(marks.marking_others(engine.optimizer, engine.model, params))
+                stack.enter_context(engine.backward_pass(params, first))
+            if ours and not self.scaled_a_loss:
+                self.scaled_a_loss = True
+                self.listen(params)
+            yield
+        gradients.mark(params)
+        self.watch_masters(params)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        with outside_autocast(), self._pass(ours=True):
+            self.gradients.losses.append(_summed(loss))
+            if (scale := self.gradients.scale) is not None:
+                loss = _widened(loss) * send(scale, loss.device)
+            self._open = object
+            try:
+                loss.backward(**kwargs)
+            finally:
+                self._open = None
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return _ScaledLoss.apply(loss if self.scaler is None else _widened(loss), self)
+
+    def begin_inside_backward(self, ours: bool = False) -> None:
+        """From a hook: begin a pass, unless one is open, and have it end with autograd's."""
+        if self._open is not None and self._open() is not None:
+            return
+        context = self._pass(ours)
+
+        def end() -> None:
+            self._open = None
+            with outside_autocast():
+                context.__exit__(None, None, None)
+            self._refuse_second_derivatives()
+
+        context.__enter__()
+        self._open = weakref.ref(end)  # If the pass raises, autograd drops `end`, and with it the context.
+        after_all_backward_callbacks(end)
+
+    def _refuse_second_derivatives(self) -> None:
+        grads = marks.weight_gradients(self._engine.params()) if self.scaler is not None else ()
+        if any(grad.requires_grad for grad in grads):
+            raise ValueError(CREATE_GRAPH)
+
+    def listen(self, params: Sequence[Tensor]) -> None:
+        """Hook the weights where passes come unannounced, and nowhere else.
+
+        A pipeline stage may never see the loss. Without a scaler, a plain `loss.backward()` is allowed, and
+        its micro-batches must sum in fp32 too.
+        """
+        if not self._in_pipeline:
+            params = masters_among(params) if self.scaler is None and not self.scaled_a_loss else []
+        wanted = dict.fromkeys(weight for weight in map(weight_of, params) if weight.requires_grad)
+        for weight in self._listeners.keys() - wanted.keys():
+            self._listeners.pop(weight).remove()
+        for weight in wanted.keys() - self._listeners.keys():
+            hook = functools.partial(_if_alive, weakref.WeakMethod(self.begin_inside_backward))
+            self._listeners[weight] = weight.register_hook(hook)
+
+    def watch_masters(self, params: Sequence[Tensor]) -> None:
+        """Until `release_masters`, notice code that looks for gradients on masters that have none yet."""
+        if not self.gradients.unscaled:
+            for master in masters_among(params):
+                if type(master) is Tensor or is_dtensor(master):
+                    self._watched.append((master, type(master)))
+                    master.__class__ = self._watched_class(type(master))
+
+    def release_masters(self) -> None:
+        while self._watched:
+            master, base = self._watched.pop()
+            master.__class__ = base
+
+    def _on_master_read(self) -> None:
+        params = self.params()
+        if self.gradients.scale is None:
+            self.unscale(params)
+        elif not self._warned and marks.weight_gradients(masters_among(params)):
+            self._warned = True
+            warn_caller(
+                "The .grad of an fp32 master in optimizer.param_groups was read, but it is None: the "
+                "gradients are still on the model, multiplied by the loss scale. Call optimizer.unscale_() "
+                "first, or clip with max_grad_norm= or optimizer.clip_grad_norm_()."
+            )
+
+    def unscale(self, params: Sequence[Tensor]) -> None:
+        self.gradients.check(params, self.scaler)
+        self.gradients.unscale(params)
+
+    def __del__(self) -> None:
+        self.release_masters()
+        for handle in self._listeners.values():
+            handle.remove()
+
+
+CREATE_GRAPH = (
+    "create_graph=True cannot be used with loss scaling, because the second derivatives would stay scaled. "
+    "Use dtype=torch.bfloat16 or loss_scale=1; for a gradient penalty, call torch.autograd.grad on the "
+    "unscaled output."
+)
