@@ -85,3 +85,46 @@ def test_a_widening_product_runs_just_where_it_is_said_to(device):
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_vnni_is_what_the_kernel_reports():
     assert private.cpu_has_vnni() == ("avx512_vnni" in Path("/proc/cpuinfo").read_text())
+
+
+def test_a_function_is_kept_from_the_compiler():
+    inner = private.not_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 2
+
+
+def test_a_version_counts_writes():
+    x = torch.ones(2)
+    assert private.version_of(x) + 1 == private.version_of(x.add_(1))
+
+
+def test_a_callback_runs_after_those_queued_later():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 3
+    y.register_hook(lambda _: private.after_all_backward_callbacks(lambda: seen.append("ours")))
+    x.register_hook(lambda _: private.after_backward(lambda: seen.append("theirs")))
+    y.sum().backward()
+    assert seen == ["theirs", "ours"]
+
+
+def test_what_a_scheduler_looks_for(recwarn):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    private.note_step_attempt(optimizer)
+    scheduler.step()
+    assert hasattr(optimizer.step, private.SCHEDULER_MARK) and not recwarn
+
+
+def test_an_optimizers_hooks_are_found():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(print):
+            assert print in private.step_hooks(optimizer)
+    for event in ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"):
+        with getattr(optimizer, f"register_{event}_hook")(print):
+            assert private.state_dict_hooks(optimizer, event) == [print]
+
+
+# `join_config` and `fsdp_groups` need a process group: see tests/optim/test_across_ranks.py.

@@ -70,6 +70,8 @@ def _load(
     casts = set()
     for key, param in zip(ids, optimizer_params(optimizer), strict=False):
         state = optimizer.state.get(param, {})
+        if not state and param in optimizer.state:
+            del optimizer.state[param]
         for name, value in loaded.get("state", {}).get(key, {}).items():
             cast = state.get(name)
             both_tensors = isinstance(cast, Tensor) and isinstance(value, Tensor)

@@ -12,6 +12,7 @@ from precision_kit.optim.masters import optimizer_params
 
 # The entry of the state dict that holds, for each optimizer, whatever belongs to no parameter or group.
 _REST = "optimizers"
+_ADDED_BY_LOAD = {"differentiable"}  # torch puts it in `defaults`, though no group may have it.
 
 
 class _JointState(MutableMapping[Any, Any]):
@@ -107,6 +108,17 @@ class OptimizerList(Optimizer):
         remaining = iter(groups)
         return [[next(remaining) for _ in optimizer.param_groups] for optimizer in self.optimizers]
 
+    def _check_order(self, optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> None:
+        for group in saved:
+            fitting = [
+                each for each in self.optimizers if each.defaults.keys() - _ADDED_BY_LOAD <= group.keys()
+            ]
+            if fitting and optimizer not in fitting:
+                raise ValueError(
+                    f"The state has a group of {type(fitting[0]).__name__}'s where this list has "
+                    f"{type(optimizer).__name__}. Build the same optimizers, in the same order."
+                )
+
     def state_dict(self) -> dict[str, Any]:
         """The state dict that one optimizer with all these groups would have."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
@@ -118,7 +130,7 @@ class OptimizerList(Optimizer):
             if not {"state", "param_groups"} <= rest.keys():
                 raise ValueError(
                     f"{type(optimizer).__name__}'s state dict has no 'state' and 'param_groups', so it "
-                    "cannot be joined to the others'. Save each of optimizer.optimizers, and optimizer.scaler."
+                    "cannot be joined to the others'. Save each of .optimizers, and .scaler."
                 )
             groups, state = rest.pop("param_groups"), rest.pop("state")
             own = _renumbered(groups, state, len(_keys(joint["param_groups"])))
@@ -139,6 +151,8 @@ class OptimizerList(Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         rests = state_dict.get(_REST) or [{}] * len(self.optimizers)
         shares = list(zip(self.optimizers, self._share_out(state_dict["param_groups"]), rests, strict=True))
+        for optimizer, groups, _ in shares:
+            self._check_order(optimizer, groups)
         for optimizer, groups, rest in shares:
             own = _renumbered(groups, state_dict["state"], 0)
             optimizer.load_state_dict({**rest, **own, "state": {**rest.get("state", {}), **own["state"]}})

@@ -143,3 +143,24 @@ def test_gradients_on_two_devices():
         assert pk.clip_grad_norm_(ordered, None).item() == 5
     pk.clip_grad_norm_(params, 1.0)
     assert [param.grad.item() for param in params] == pytest.approx([0.6, 0.8])
+
+
+def test_a_used_up_iterator_warns():
+    params = nn.Linear(4, 4).parameters()
+    list(params)
+    with pytest.warns(pk.PrecisionKitWarning, match="empty iterator"):
+        pk.clip_grad_norm_(params, 1.0)
+
+
+def test_half_gradients_of_any_layout_are_each_multiplied_in_fp32(device):
+    shapes = [(), (0,), (5,), (2, 3, 4, 5), (6, 8), (1 << 22,)]
+    params = [nn.Parameter(torch.empty(shape, device=device, dtype=torch.float16)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn(param.shape).mul(1e4).to(param)
+    params[3].grad = params[3].grad.to(memory_format=torch.channels_last)
+    params[4].grad = params[4].grad.repeat(1, 2)[:, ::2]
+    before = [param.grad.float() for param in params]
+    factor = 0.5 / (pk.clip_grad_norm_(params, 0.5) + 1e-6)  # About 2e-8, which fp16 cannot hold.
+    assert all(
+        torch.equal(param.grad, (old * factor).half()) for param, old in zip(params, before, strict=True)
+    )
