@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from precision_kit._torch_private import ops_are_intercepted
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 # In elements. A GPU works on a smaller tensor for less time than a launch takes, so those are packed.
@@ -81,9 +83,20 @@ def _apply_elementwise_(operation: Callable[..., object], rows: Iterable[Sequenc
             torch._foreach_copy_(targets, packed[0].split([len(target) for target in targets]))
 
 
+def _same_bits_on_cpu(first: Tensor, second: Tensor) -> bool:
+    """A test that is ten times as fast as `where` on a CPU. False wherever it cannot be made without cost."""
+    pair = first, second
+    if not first.is_cpu or ops_are_intercepted() or first.numel() % 4 or first.numel() == 0:
+        return False
+    if not all(tensor.is_contiguous() and tensor.storage_offset() % 4 == 0 for tensor in pair):
+        return False
+    return torch.equal(*(tensor.view(-1).view(torch.int64) for tensor in pair))
+
+
 def _take_changes(wide: Tensor, narrow: Tensor, before: Tensor | None = None) -> None:
     before = wide.to(narrow.dtype) if before is None else before
-    torch.where(before == narrow, wide, narrow, out=wide)
+    if not _same_bits_on_cpu(before, narrow):
+        torch.where(before == narrow, wide, narrow, out=wide)
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ def check_max_norm(name: str, value: object) -> float | None:
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     """torch's factor, except that it is 1 for a non-finite norm."""
-    return torch.where(norm.isfinite(), max_norm / (norm + 1e-6), 1.0).clamp(max=1.0)
+    return torch.where(norm < math.inf, max_norm / (norm + 1e-6), 1.0).clamp(max=1.0)
 
 
 @torch.no_grad()

@@ -23,12 +23,14 @@ def _real_values(grad: Tensor) -> Tensor:
     return grad.abs() if grad.is_complex() else grad
 
 
-def _norm_by_rows(values: Tensor, norm_type: float) -> Tensor:
-    in_memory_order = sorted(range(values.dim()), key=values.stride, reverse=True)
-    flat = values.permute(in_memory_order).reshape(-1)
-    whole = flat.numel() // _CPU_ROW * _CPU_ROW
-    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _CPU_ROW), norm_type, dim=1, dtype=torch.float32)
-    return torch.linalg.vector_norm(torch.cat([rows, flat[whole:]]), norm_type, dtype=torch.float64)
+def _row_norms(values: Tensor, norm_type: float) -> Tensor:
+    """A short fp32 vector that has the same norm as `values`."""
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).contiguous()
+    if (tail := values.numel() % _CPU_ROW) == 0:
+        return torch.linalg.vector_norm(values.view(-1, _CPU_ROW), norm_type, dim=1, dtype=torch.float32)
+    flat = values.view(-1)
+    return torch.cat([_row_norms(flat[:-tail], norm_type), flat[-tail:]])
 
 
 @torch.no_grad()
@@ -43,10 +45,9 @@ def tensor_norms(grads: Sequence[Tensor | None], norm_type: float, device: torch
         if grad is None or (values := _real_values(grad)).numel() == 0:
             continue
         if values.is_cpu and rows_serve and values.numel() > _CPU_LARGE and values.dtype != torch.float64:
-            norms[position] = send(_norm_by_rows(values, norm_type), device)
-        else:
-            positions.append(position)
-            batch.append(values)
+            values = _row_norms(values, norm_type)
+        positions.append(position)
+        batch.append(values)
     for (source, _), indices in indices_by_kind(batch).items():
         results = torch._foreach_norm([batch[index] for index in indices], norm_type, dtype=torch.float64)
         if source != device:

@@ -189,7 +189,8 @@ def test_a_wrong_optimizer_fails_the_run(run, monkeypatch, fault):
         monkeypatch.setattr(amp, "step", lambda self: self.state or step(self))
     status, stored = run("--suite", "optimizer")
     found = [case["contenders"][1]["status"] for case in stored["cases"]]
-    assert (status, found) == (1, ["wrong result", "ok"][:: -1 if fault == "clip does nothing" else 1])
+    steps, clip = ("ok", "wrong result") if fault == "clip does nothing" else ("wrong result", "ok")
+    assert (status, found) == (1, [steps, steps, clip])
 
 
 def test_an_interrupted_run_keeps_its_results(run, monkeypatch, tmp_path):

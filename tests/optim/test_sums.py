@@ -90,5 +90,5 @@ def test_sparse_and_dense_passes_mix():
     table = nn.Embedding(3, 1, sparse=True).bfloat16()
     optimizer = pk.AmpOptimizer(SGD(table.parameters()), dtype=torch.bfloat16)
     for sparse in (True, False, False, True, False):
-        optimizer.backward((table(torch.tensor([1])) if sparse else table.weight).float().sum())
-    assert table.weight.grad.flatten().tolist() == [3, 5, 3]
+        optimizer.backward((table(torch.tensor([1])) if sparse else table.weight).float().mul(2).sum())
+    assert table.weight.grad.flatten().tolist() == [6, 10, 6]

@@ -22,8 +22,8 @@ _LIMIT = 0.02  # On a CPU, torch's own norm of a large tensor is up to 1% off.
 class _Gradients:
     """The same gradients for every step, so that none decays, with a norm that needs clipping."""
 
-    def __init__(self, setting: Setting, stack: Stack) -> None:
-        self.values = [torch.randn(shape, device=setting.device) for shape in stack.shapes]
+    def __init__(self, setting: Setting, stack: Stack, dtype: torch.dtype = torch.float32) -> None:
+        self.values = [torch.randn(shape, device=setting.device, dtype=dtype) for shape in stack.shapes]
         self.norm = torch.stack([value.double().square().sum() for value in self.values]).sum().sqrt().item()
 
     def new_parameters(self) -> list[Tensor]:
@@ -35,7 +35,7 @@ class _Gradients:
         return torch.stack([param.flatten().dot(value.flatten()) for param, value in pairs]).sum()
 
     def clipped(self) -> Iterator[Tensor]:
-        return (value * (_MAX_NORM / self.norm) for value in self.values)
+        return (value.float() * (_MAX_NORM / self.norm) for value in self.values)
 
 
 def _step_trial(gradients: _Gradients, recipe: Callable[[Any], tuple[Any, Any]]) -> Trial:
@@ -57,8 +57,8 @@ def _step_trial(gradients: _Gradients, recipe: Callable[[Any], tuple[Any, Any]])
         )
         weights = (-distance * grad / (grad.abs() + options["eps"]) for grad in gradients.clipped())
         moments = ((1 - options["betas"][0] ** steps) * grad for grad in gradients.clipped())
-        error = compare(params, weights, _LIMIT)
-        return max(error, compare((adamw.state[param]["exp_avg"] for param in params), moments, _LIMIT))
+        error, updated = compare(params, weights, _LIMIT), adamw.param_groups[0]["params"]
+        return max(error, compare((adamw.state[param]["exp_avg"] for param in updated), moments, _LIMIT))
 
     return Trial(step, check, prepare)
 
@@ -76,8 +76,27 @@ def _with_grad_scaler(adamw: torch.optim.AdamW) -> tuple[Callable[[Tensor], Any]
     return lambda loss: scaler.scale(loss).backward(), step
 
 
-def _with_amp_optimizer(adamw: torch.optim.AdamW) -> tuple[Callable[[Tensor], Any], Callable[[], None]]:
-    optimizer = AmpOptimizer(adamw, dtype=torch.float16, max_grad_norm=_MAX_NORM)
+def _with_master_loop(adamw: torch.optim.AdamW) -> tuple[Callable[[Tensor], Any], Callable[[], None]]:
+    """fp32 masters by hand, with foreach copies. It neither skips an overflow nor notices edited weights."""
+    weights = adamw.param_groups[0]["params"]
+    masters = adamw.param_groups[0]["params"] = [weight.detach().float() for weight in weights]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+
+    @torch.no_grad()
+    def step() -> None:
+        torch._foreach_copy_([master.grad for master in masters], [weight.grad for weight in weights])
+        nn.utils.clip_grad_norm_(masters, _MAX_NORM)
+        adamw.step()
+        torch._foreach_copy_(weights, masters)
+
+    return Tensor.backward, step
+
+
+def _with_amp_optimizer(
+    adamw: torch.optim.AdamW, dtype: torch.dtype = torch.float16
+) -> tuple[Callable[[Tensor], Any], Callable[[], None]]:
+    optimizer = AmpOptimizer(adamw, dtype=dtype, max_grad_norm=_MAX_NORM)
     return optimizer.backward, optimizer.step
 
 
@@ -86,6 +105,15 @@ def _step_contenders(setting: Setting, stack: Stack) -> list[Contender]:
     return [
         Contender("GradScaler", lambda: _step_trial(gradients, _with_grad_scaler), "torch"),
         Contender("AmpOptimizer", lambda: _step_trial(gradients, _with_amp_optimizer)),
+    ]
+
+
+def _half_step_contenders(setting: Setting, stack: Stack) -> list[Contender]:
+    gradients = _Gradients(setting, stack, torch.bfloat16)
+    ours = functools.partial(_with_amp_optimizer, dtype=torch.bfloat16)
+    return [
+        Contender("master loop", lambda: _step_trial(gradients, _with_master_loop), "torch"),
+        Contender("AmpOptimizer", lambda: _step_trial(gradients, ours)),
     ]
 
 
@@ -119,4 +147,6 @@ def optimizer(setting: Setting, sizes: Sizes) -> Iterator[Case]:
     size = f"{sum(map(math.prod, sizes.stack.shapes)) / 1e6:.3g}M parameters"
     step = functools.partial(_step_contenders, setting, sizes.stack)
     yield Case(f"step, {size}", step, "kernel", targets.get(sizes.stack, ()), grad=True)
+    half_step = functools.partial(_half_step_contenders, setting, sizes.stack)
+    yield Case(f"step with bf16 weights, {size}", half_step, "kernel", grad=True)
     yield Case(f"clip, {size}", functools.partial(_clip_contenders, setting, sizes.stack), "kernel")
