@@ -60,6 +60,10 @@ def buckets(tensors: Sequence[Tensor], limit: float, size: Callable[[Tensor], in
                 bucket, total = [], 0
 
 
+def _is_worth_packing(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.numel() < _WORTH_A_LAUNCH
+
+
 def _flat_row(row: Sequence[Tensor]) -> list[Tensor] | None:
     """Tensors of one shape, flattened in the first one's memory order. None if that has gaps."""
     if not row[0].is_contiguous():
@@ -72,7 +76,7 @@ def _apply_elementwise_(operation: Callable[..., object], rows: Iterable[Sequenc
     """Call `operation(*row)`, which writes to its first argument, in a few launches for all small rows."""
     small: dict[object, dict[Tensor, list[Tensor]]] = {}
     for row in rows:
-        if row[0].is_cpu or row[0].numel() >= _WORTH_A_LAUNCH or (flat := _flat_row(row)) is None:
+        if not _is_worth_packing(row[0]) or (flat := _flat_row(row)) is None:
             operation(*row)
         else:
             small.setdefault(tuple(tensor.dtype for tensor in row), {})[flat[0]] = flat

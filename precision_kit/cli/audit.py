@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from precision_kit.kernels import BLOCK, FLOAT_DTYPES, tiles
+from precision_kit._tensors import HALF_DTYPES
+from precision_kit.kernels import BLOCK, FLOAT_DTYPES, adam, tiles
 
 if TYPE_CHECKING:
     from precision_kit.kernels.triton.compile_only import Compiled
@@ -24,6 +26,8 @@ _ASYNC_COPY = re.compile(r"cp\.async\.(cg|bulk\.tensor)")  # 16 bytes a thread, 
 _WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64)")
 _SUBWORD_LOAD = re.compile(r"ld\.global\S*\.b(8|16)\b")
 _WGMMA_THEN_WAIT = re.compile(r"IGMMA.*?DEPBAR\.LE gsb0, 0x(\w+)", re.DOTALL)  # How many may stay in flight.
+
+_ADAM_WIDE_LOADS = 8  # For 8 elements: the gradient, the weight, and two for the master and each moment.
 
 
 class Finding(NamedTuple):
@@ -66,6 +70,9 @@ def faults_of(launch: "Compiled", arch: int) -> list[str]:
             faults.append("no async copies")
         if "hopper" in launch.kernel and not keeps_a_wgmma_in_flight(launch.sass()):
             faults.append("no wgmma in flight")
+    elif "adam" in launch.kernel:  # Its second loop, for tails and odd addresses, must load narrowly.
+        if len(_WIDE_LOAD.findall(launch.ptx)) < _ADAM_WIDE_LOADS:
+            faults.append("narrow loads")
     elif "zero" not in launch.kernel and _has_narrow_loads(launch):
         faults.append("narrow loads")
     return faults
@@ -96,6 +103,13 @@ def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
     yield "", call(one_pass.dequantize, *codes, 1024, True, dtype)
     for tile in tiles.gemm_tiles(arch):
         yield str(tile), call(product_of(tile), *codes, *codes, bias, dtype)
+    # `dtype` is the gradient's. In fp32, it may belong to either kind of half weight.
+    for weight, amsgrad in itertools.product(
+        HALF_DTYPES if dtype == torch.float32 else [dtype], (False, True)
+    ):
+        batches = adam.sample_batches(adam.Variant(weight, dtype, amsgrad), launcher.device)[:1]
+        update = functools.partial(adam.update, batches, None, torch.tensor(False), launcher)
+        yield f"{str(weight).removeprefix('torch.')} weights{', amsgrad' * amsgrad}", update
 
 
 def audit(arch: int, dtype: torch.dtype) -> list[Finding]:

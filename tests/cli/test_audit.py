@@ -11,7 +11,7 @@ from tests.kernels.backends import launcher_on
 
 pytest.importorskip("triton")
 
-KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish"
+KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish", "adam"
 
 
 # Every architecture and every dtype, in 7 of the 18 pairs that the command takes by default.
