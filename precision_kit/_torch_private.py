@@ -5,6 +5,7 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -89,6 +90,12 @@ def version_of(tensor: torch.Tensor) -> int:
 def after_all_backward_callbacks(callback: Callable[[], None]) -> None:
     """From a hook: run `callback` after the callbacks with which DDP and FSDP end this backward pass."""
     after_backward(lambda: after_backward(callback))
+
+
+def inside_reentrant_backward() -> bool:
+    """From a tensor's hook: whether a custom Function, such as a reentrant checkpoint, started this pass."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame in frames)
 
 
 SCHEDULER_MARK = "_wrapped_by_lr_sched"

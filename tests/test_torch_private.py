@@ -106,6 +106,16 @@ def test_a_callback_runs_after_those_queued_later():
     assert seen == ["theirs", "ours"]
 
 
+def test_a_reentrant_pass_is_noticed():
+    from torch.utils.checkpoint import checkpoint
+
+    x, weight, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append(private.inside_reentrant_backward()))
+    for reentrant in (False, True):
+        checkpoint(lambda x: x * weight, x, use_reentrant=reentrant).backward()
+    assert seen == [False, True]
+
+
 def test_what_a_scheduler_looks_for(recwarn):
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)

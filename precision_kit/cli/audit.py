@@ -27,7 +27,8 @@ _WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64)")
 _SUBWORD_LOAD = re.compile(r"ld\.global\S*\.b(8|16)\b")
 _WGMMA_THEN_WAIT = re.compile(r"IGMMA.*?DEPBAR\.LE gsb0, 0x(\w+)", re.DOTALL)  # How many may stay in flight.
 
-_ADAM_WIDE_LOADS = 8  # For 8 elements: the gradient, the weight, and two for the master and each moment.
+_FOUR_ELEMENT_LOAD = re.compile(r"ld\.global\S*\.v(4\.b32|2\.b32|4\.b16)")
+_ADAM_ARRAYS = 5  # The gradient, the weight, the master and two moments.
 
 
 class Finding(NamedTuple):
@@ -71,7 +72,7 @@ def faults_of(launch: "Compiled", arch: int) -> list[str]:
         if "hopper" in launch.kernel and not keeps_a_wgmma_in_flight(launch.sass()):
             faults.append("no wgmma in flight")
     elif "adam" in launch.kernel:  # Its second loop, for tails and odd addresses, must load narrowly.
-        if len(_WIDE_LOAD.findall(launch.ptx)) < _ADAM_WIDE_LOADS:
+        if len(_FOUR_ELEMENT_LOAD.findall(launch.ptx)) < _ADAM_ARRAYS:
             faults.append("narrow loads")
     elif "zero" not in launch.kernel and _has_narrow_loads(launch):
         faults.append("narrow loads")

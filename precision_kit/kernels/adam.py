@@ -17,6 +17,8 @@ from precision_kit.kernels.tuning import verdict_of
 if TYPE_CHECKING:
     from precision_kit.kernels.triton.launcher import Launcher
 
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
 
 class Variant(NamedTuple):
     """What the kernel is compiled for."""
@@ -39,14 +41,15 @@ class Row(NamedTuple):
 
     def fits(self) -> bool:
         """Whether the kernel can take these: it walks their memory in step, from the first address on."""
-        master, arrays = self.master, self[:-1]
+        grad, weight, master, first, second, largest, step = self
         return (
-            self.weight.dtype in HALF_DTYPES
-            and self.grad.dtype in (self.weight.dtype, torch.float32)
-            and all(tensor.dtype == torch.float32 for tensor in self[2:])
-            and all(type(t) in (Tensor, torch.nn.Parameter) and t.device == master.device for t in self)
-            and all(tensor.shape == master.shape for tensor in arrays)
-            and (all(map(Tensor.is_contiguous, arrays)) or _is_dense_in_one_order(arrays))
+            set(map(type, self)) <= _PLAIN_TYPES
+            and weight.dtype in HALF_DTYPES
+            and grad.dtype in (weight.dtype, torch.float32)
+            and master.dtype == first.dtype == second.dtype == largest.dtype == step.dtype == torch.float32
+            and len(set(map(Tensor.get_device, self))) == 1
+            and grad.shape == weight.shape == master.shape == first.shape == second.shape == largest.shape
+            and (all(map(Tensor.is_contiguous, self)) or _is_dense_in_one_order(self[:-1]))
         )
 
 

@@ -113,6 +113,7 @@ class AmpOptimizer(Optimizer, Joinable):
                 "scaler": make_scaler(loss_scale, dtype),
                 "_max_grad_norm": check_max_norm("max_grad_norm", max_grad_norm),
                 "_model": model,
+                "_guard": None,
                 "_use_masters": master_weights is not False,
                 "_experts": experts,
                 "_expert_group": expert_group,
@@ -139,8 +140,9 @@ class AmpOptimizer(Optimizer, Joinable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {key: value for key, value in state.items() if key != "_gradients"}
-        engine = self._engine = StepEngine(*map(state.pop, ("optimizer", "_model", "_use_masters")))
-        engine.skips, engine.guard = state.pop("_skips", engine.skips), state.pop("_guard", engine.guard)
+        arguments = map(state.pop, ("optimizer", "_model", "_use_masters", "_guard"))
+        engine = self._engine = StepEngine(*arguments)
+        engine.skips = state.pop("_skips", engine.skips)
         layout_options = state.pop("_experts"), state.pop("_expert_group"), state.pop("_stage_group", None)
         self._stepper = Stepper(engine, state.pop("scaler"), state.pop("_max_grad_norm"), layout_options)
         self._stepper.grad_norm = state.pop("_grad_norm", self._stepper.grad_norm)
@@ -188,7 +190,7 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @scaler.setter
     def scaler(self, scaler: LossScaler | None) -> None:
-        self._stepper.passes.scaler = scaler
+        self._stepper.use_scaler(scaler)
 
     @property
     def max_grad_norm(self) -> float | None:

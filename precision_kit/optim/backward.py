@@ -11,14 +11,20 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from precision_kit._tensors import is_dtensor, local, outside_autocast, send
-from precision_kit._torch_private import after_all_backward_callbacks
+from precision_kit._torch_private import after_all_backward_callbacks, inside_reentrant_backward
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
 from precision_kit.optim.engine import StepEngine
 from precision_kit.optim.gradients import GradientState
-from precision_kit.optim.masters import masters_among
+from precision_kit.optim.masters import masters_among, optimizer_params
 from precision_kit.optim.scaler import LossScaler
+
+CREATE_GRAPH = (
+    "create_graph=True cannot be used with loss scaling, because the second derivatives would stay scaled. "
+    "Use dtype=torch.bfloat16 or loss_scale=1; for a gradient penalty, call torch.autograd.grad on the "
+    "unscaled output."
+)
 
 
 def _if_alive(method: "weakref.WeakMethod[Callable[[], None]]", *_: object) -> None:
@@ -28,10 +34,11 @@ def _if_alive(method: "weakref.WeakMethod[Callable[[], None]]", *_: object) -> N
 
 def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tensor]:
     """A subclass that differs from `base` in nothing but calling `on_read` when `.grad` is read."""
+    plain: Any = base.grad
 
     def read(master: Tensor) -> Any:
         on_read()
-        return base.grad.__get__(master)  # type: ignore[attr-defined]
+        return plain.__get__(master)
 
     def as_base(name: str) -> Callable[..., Any]:
         def method(master: Tensor, *args: Any) -> Any:
@@ -41,7 +48,7 @@ def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tens
         return method
 
     members = {name: as_base(name) for name in ("__reduce_ex__", "__deepcopy__")}
-    grad = property(read, base.grad.__set__)  # type: ignore[attr-defined]
+    grad = property(read, plain.__set__)
     functions = {"__torch_function__": torch.nn.Parameter.__torch_function__}  # Results stay plain.
     return type(base.__name__, (base,), {"__slots__": (), "grad": grad, **members, **functions})
 
@@ -86,7 +93,7 @@ class BackwardPasses:
         self._watched: list[tuple[Tensor, type[Tensor]]] = []
         on_read = functools.partial(_if_alive, weakref.WeakMethod(self._on_master_read))
         self._watched_class = functools.cache(functools.partial(_watched_class, on_read=on_read))
-        self._warned = False
+        self._warned, self._can_listen = False, True
 
     def params(self) -> list[Tensor]:
         """The engine's parameters, with their gradients free to read."""
@@ -134,6 +141,11 @@ class BackwardPasses:
         """From a hook: begin a pass, unless one is open, and have it end with autograd's."""
         if self._open is not None and self._open() is not None:
             return
+        if not ours and inside_reentrant_backward():
+            # This pass is part of another, whose start and end cannot be seen, and DDP may be mid-reduction.
+            self._can_listen = False
+        if not ours and not self._can_listen:
+            return
         context = self._pass(ours)
 
         def end() -> None:
@@ -147,7 +159,11 @@ class BackwardPasses:
         after_all_backward_callbacks(end)
 
     def _refuse_second_derivatives(self) -> None:
-        grads = marks.weight_gradients(self._engine.params()) if self.scaler is not None else ()
+        grads = (
+            marks.weight_gradients(optimizer_params(self._engine.optimizer))
+            if self.scaler is not None
+            else ()
+        )
         if any(grad.requires_grad for grad in grads):
             raise ValueError(CREATE_GRAPH)
 
@@ -157,9 +173,9 @@ class BackwardPasses:
         A pipeline stage may never see the loss. Without a scaler, a plain `loss.backward()` is allowed, and
         its micro-batches must sum in fp32 too.
         """
-        if not self._in_pipeline:
-            params = masters_among(params) if self.scaler is None and not self.scaled_a_loss else []
-        wanted = dict.fromkeys(weight for weight in map(weight_of, params) if weight.requires_grad)
+        plain = self.scaler is None and not self.scaled_a_loss and masters_among(params)
+        weights = map(weight_of, params) if self._can_listen and (self._in_pipeline or plain) else ()
+        wanted = dict.fromkeys(weight for weight in weights if weight.requires_grad)
         for weight in self._listeners.keys() - wanted.keys():
             self._listeners.pop(weight).remove()
         for weight in wanted.keys() - self._listeners.keys():
@@ -199,10 +215,3 @@ class BackwardPasses:
         self.release_masters()
         for handle in self._listeners.values():
             handle.remove()
-
-
-CREATE_GRAPH = (
-    "create_graph=True cannot be used with loss scaling, because the second derivatives would stay scaled. "
-    "Use dtype=torch.bfloat16 or loss_scale=1; for a gradient penalty, call torch.autograd.grad on the "
-    "unscaled output."
-)

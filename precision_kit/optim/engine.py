@@ -45,18 +45,25 @@ class StepEngine:
     Args:
         model: Gives names to messages, and has its BatchNorm statistics kept finite.
         use_masters: Whether trainable half parameters get fp32 masters.
+        guard: One from a pickle, whose model may not be whole yet.
 
     Attributes:
         members: The optimizers that take steps.
     """
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module | None, use_masters: bool) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module | None,
+        use_masters: bool,
+        guard: BatchNormGuard | None = None,
+    ) -> None:
         self.optimizer, self.model, self.use_masters = optimizer, model, use_masters
         self.members = optimizer.optimizers if isinstance(optimizer, OptimizerList) else (optimizer,)
         self._masters: dict[int, Tensor] = {}  # By the id of the weight.
         self._versions: dict[int, int] = {}  # Of the weights, when their masters last agreed with them.
         self.sums, self.skips = Fp32Sums(), SkipRecord(self.params()[0].device)
-        self.guard = BatchNormGuard(model)
+        self.guard = guard or BatchNormGuard(model)
         marks.add_managed(optimizer)
 
     def names(self) -> list[str]:

@@ -88,6 +88,8 @@ def warn_if_scaled(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if any(id(group["params"]) in managed for group in optimizer.param_groups):
         return
     _unmanaged[id(optimizer)] = optimizer
+    if any(map(callable, (*args[1:], *kwargs.values()))):  # A closure makes the gradients anew.
+        return
     if any_nonzero(scaled_by_others(optimizer_params(optimizer), None)):
         warn_caller(
             f"{type(optimizer).__name__}.step() is about to use gradients that are multiplied by another "
@@ -112,7 +114,7 @@ def marking_others(optimizer: Optimizer, model: nn.Module | None, own: Sequence[
         register_optimizer_step_pre_hook(warn_if_scaled)
     known = [each for each in (*_managed.values(), *_unmanaged.values()) if each is not optimizer]
     params = itertools.chain(() if model is None else model.parameters(), *map(optimizer_params, known))
-    others = {id(weight): weight for weight in map(weight_of, params)}
+    others = {id(weight): weight for weight in map(weight_of, params) if weight.requires_grad}
     for param in own:
         others.pop(id(weight_of(param)), None)
     before = [(weight, _versions(weight)) for weight in others.values()]

@@ -41,15 +41,19 @@ class Stepper:
         self._gradients, self._stages_checked = self.passes.gradients, False
         params = engine.params()
         self.grad_norm = torch.zeros((), dtype=norm_dtype(params), device=params[0].device)
-        self.passes.listen(params)
-        if scaler is not None:
-            scaler._add_user()
+        self.use_scaler(scaler)
         for member in engine.members:
             intercept(member, "step", self._on_step)
             intercept(member, "zero_grad", self._on_zero_grad)
             intercept(member, "load_state_dict", self._on_load)
             for name in extra_methods(member):
                 intercept(member, name, self._on_method)
+
+    def use_scaler(self, scaler: LossScaler | None) -> None:
+        self.passes.scaler = scaler
+        self.passes.listen(self._engine.params())
+        if scaler is not None:
+            scaler._add_user()
 
     def layout(self, params: Sequence[Tensor]) -> Layout:
         return plan_layout(params, *self.layout_options)

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from precision_kit._tensors import HALF_DTYPES, copy_, is_dtensor, local, multiply_, take_changes_
+from precision_kit._tensors import (
+    HALF_DTYPES,
+    copy_,
+    is_capturing,
+    is_dtensor,
+    local,
+    multiply_,
+    take_changes_,
+)
 from precision_kit._torch_private import fsdp_groups, version_of
 from precision_kit._warnings import warn_caller
 from precision_kit.distributed import get_world_size
@@ -36,7 +44,7 @@ class Fp32Sums:
     def __init__(self) -> None:
         self._totals: dict[Tensor, Tensor] = {}  # By weight.
         self._averages: dict[Tensor, Tensor] = {}  # On several ranks: `.grad` as the last pass left it.
-        self._warned = False
+        self._warned = self._captured = False
 
     def clear(self) -> None:
         self._totals, self._averages = {}, {}
@@ -56,6 +64,11 @@ class Fp32Sums:
             self.clear()
             yield
             return
+        if self._captured != is_capturing(
+            weights[0].device
+        ):  # A graph must not write to memory that we free.
+            self._captured = not self._captured
+            self.clear()
         plain = [weight for weight in weights if not is_dtensor(weight) and _is_summable(weight.grad)]
         sharded = [weight for weight in sharded if weight.grad is not None and _is_summable(weight.grad)]
         self._follow_gradients([*plain, *sharded])
@@ -82,7 +95,9 @@ class Fp32Sums:
     def _follow_gradients(self, weights: Sequence[Tensor]) -> None:
         """Give each weight a total that stands for its gradient as it is now."""
         totals, self._totals = self._totals, {}
-        fresh, rounded, averaged = [], [], []
+        fresh: list[Tensor] = []
+        rounded: list[Tensor] = []
+        averaged: list[Tensor] = []
         for weight in weights:
             if weight.grad is None:  # Another rank may have one, which an average will bring here.
                 self._totals[weight] = torch.zeros_like(weight, dtype=torch.float32)

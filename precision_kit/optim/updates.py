@@ -129,14 +129,14 @@ class TritonAdamUpdate(FusedUpdate):
         if any(hook is not warn_if_scaled for hook in step_hooks(optimizer)):
             return False
         variants = {
-            adam.Variant(weight.dtype, torch.float32 if job.collected else weight.dtype, group["amsgrad"])
+            (weight.dtype, torch.float32 if job.collected else weight.dtype, group["amsgrad"])
             for group in optimizer.param_groups
             if group["fused"]
             for param in group["params"]
             if (weight := weight_of(param)) is not param and weight.dtype in HALF_DTYPES
         }
         # Before the test for state, so that the check falls in the first step, which waits anyway.
-        usable = [adam.is_usable(job.device, variant) for variant in variants]
+        usable = [adam.is_usable(job.device, adam.Variant(*variant)) for variant in variants]
         return bool(usable) and all(usable) and super().accepts(job)
 
     @torch.no_grad()
@@ -163,7 +163,9 @@ class TritonAdamUpdate(FusedUpdate):
             return None
         state = job.optimizer.state[param]
         moments = state["exp_avg"], state["exp_avg_sq"], state["max_exp_avg_sq" if amsgrad else "exp_avg_sq"]
-        row = adam.Row(*map(local, (grad, weight, param, *moments, state["step"])))
+        row = adam.Row(grad, weight, param, *moments, state["step"])
+        if type(param) is not Tensor:
+            row = adam.Row._make(map(local, row))
         return row if row.fits() else None
 
 

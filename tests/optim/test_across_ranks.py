@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
+from torch.utils.checkpoint import checkpoint
 
 import precision_kit as pk
 from precision_kit import amp
@@ -72,6 +73,25 @@ def ddp_sums_weights_that_some_passes_do_not_use(device):
                 optimizer.backward(ddp(*(value or None for value in ours)))
         optimizer.step()
         assert [-weight[0].item() for weight in model.weights] == (gradients.sum((0, 1)) / 2).tolist()
+
+
+def a_plain_backward_through_reentrant_checkpoints(device):
+    """Each checkpoint is a pass of its own, and DDP reduces one bucket while the next checkpoint runs."""
+
+    class Checkpointed(Weights):
+        def forward(self, gradient):
+            x = torch.zeros((), device=device, requires_grad=True)
+            for weight in self.weights:
+                x = checkpoint(lambda x, w=weight: x + w.float().sum() * gradient, x, use_reentrant=True)
+            return x
+
+    model = Checkpointed(4, device, torch.bfloat16)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1e-6)
+    optimizer = pk.AmpOptimizer(SGD(model.parameters(), 1.0), dtype=torch.bfloat16)
+    for _ in range(4):
+        ddp(1 + 2 * pk.get_rank()).backward()
+    optimizer.step()
+    assert [weight[0].item() for weight in model.weights] == [-8] * 4
 
 
 def fsdp_sums_in_fp32(device):
@@ -230,6 +250,7 @@ def experts_whose_marker_fully_shard_dropped(device):
 CASES = [
     ddp_sums_in_fp32,
     ddp_sums_weights_that_some_passes_do_not_use,
+    a_plain_backward_through_reentrant_checkpoints,
     fsdp_sums_in_fp32,
     a_clip_through_sharded_masters,
     pipeline_stages_train_like_one_model,

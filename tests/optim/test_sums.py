@@ -36,7 +36,9 @@ def test_small_gradients_are_not_lost(device, how):
                     scaled.backward()
             elif how == "checkpointed":
                 x = torch.tensor(part, device=device, requires_grad=True)
-                checkpoint(lambda x: model.w.float().sum() * x, x, use_reentrant=True).backward()
+                optimizer.scale(
+                    checkpoint(lambda x: model.w.float().sum() * x, x, use_reentrant=True)
+                ).backward()
             elif how in ("scale", "plain"):
                 (optimizer.scale(loss) if how == "scale" else loss).backward()
             else:

@@ -355,3 +355,12 @@ def test_a_compiled_loop_equals_an_eager_one(weights):
         return model.state_dict()
 
     assert_identical(run(torch.compile), run(lambda function, **_: function))
+
+
+def test_a_model_that_holds_its_optimizer_can_be_copied():
+    model, optimizer = ones("cpu", torch.float16)
+    model.trainer = [optimizer]
+    twin = copy.deepcopy(model)
+    backward(twin, twin.trainer[0], 1.0)
+    twin.trainer[0].optimizer.step()
+    assert (model.w.item(), twin.w.item()) == (1, 0)

@@ -6,6 +6,7 @@ Per element it reads a gradient, a half weight, its fp32 master and two moments,
 """
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,10 @@ from precision_kit.kernels.adam import Batch, Row
 from precision_kit.kernels.triton.common import device_function, narrow, widen
 from precision_kit.kernels.triton.launcher import Launcher
 
-CHUNK, BLOCK = 16384, 1024  # Elements for a program, and for one turn of its loop: 8 for each thread.
+# Elements for a program, and for one turn of its loop. 4 for each thread take about 80 registers, 8 take 130.
+CHUNK, BLOCK = 16384, 512
 
+_ROW = struct.Struct("8q6d")  # A `Row`'s seven addresses, its size, and its `_settings`.
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -143,13 +146,12 @@ def _settings(group: Any, lr: float) -> list[float]:
 
 def _tables(rows: Sequence[tuple[Row, list[float]]], device: torch.device) -> tuple[Tensor, Tensor]:
     """The kernel's `table` and `chunks`, in one upload."""
-    addresses = [[*(tensor.data_ptr() for tensor in row), row.master.numel()] for row, _ in rows]
-    integers = torch.tensor(addresses, dtype=torch.int64, device="cpu")
-    floats = torch.tensor([settings for _, settings in rows], dtype=torch.float64, device="cpu")
-    table = torch.cat([integers, floats.view(torch.int64)], 1).view(-1)
-    counts = (integers[:, -1] + CHUNK - 1) // CHUNK
+    addresses = [[*map(Tensor.data_ptr, row), row.master.numel()] for row, _ in rows]
+    packed = (_ROW.pack(*integers, *floats) for integers, (_, floats) in zip(addresses, rows, strict=True))
+    table = torch.frombuffer(bytearray().join(packed), dtype=torch.int64)
+    counts = (table.view(len(rows), -1)[:, 7] + CHUNK - 1) // CHUNK
     firsts = (torch.arange(len(rows), device="cpu") << 32) - (counts.cumsum(0) - counts)
-    total = sum(triton.cdiv(row[-1], CHUNK) for row in addresses)
+    total = sum(-(-row[-1] // CHUNK) for row in addresses)
     chunks = firsts.repeat_interleave(counts, output_size=total) + torch.arange(total, device="cpu")
     both = _upload(torch.cat([table, chunks]), device)
     return both[: len(table)], both[len(table) :]
