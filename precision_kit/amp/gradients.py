@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from precision_kit._tensors import is_dtensor, multiply_, send
+from precision_kit._torch_private import viewed_tensor
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.layout import plan_overflow_layout
 from precision_kit.clipping.parameters import weight_of
@@ -114,7 +115,7 @@ class Accumulation:
             self._earlier = {}
             for param in params:
                 if (grad := param.grad) is not None:  # DDP reuses the bucket behind a view.
-                    self._earlier[param] = grad if grad._base is None else grad.clone()
+                    self._earlier[param] = grad if viewed_tensor(grad) is grad else grad.clone()
                 param.grad = weight_of(param).grad = None
         self.is_open = self.is_scaled = True
 

@@ -64,6 +64,7 @@ class _ScaledLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.passes.refuse_if_scaled_twice(ctx.passes.in_backward)
         ctx.passes.begin_inside_backward(ours=True)
         gradients = ctx.passes.gradients
         gradients.losses.append(ctx.loss)
@@ -83,12 +84,14 @@ class BackwardPasses:
 
     Attributes:
         scaled_a_loss: Whether any pass has started from a loss that was given to this object.
+        in_backward: Whether the method `backward` is running.
     """
 
     def __init__(self, engine: StepEngine, scaler: LossScaler | None, in_pipeline: bool) -> None:
         self._engine, self.scaler, self._in_pipeline = engine, scaler, in_pipeline
         self.gradients, self.scaled_a_loss = GradientState(in_pipeline), False
-        self._open: Callable[[], object] | None = None  # Returns something while a pass runs.
+        self.in_backward = False
+        self._open: weakref.ref[Any] | None = None  # Alive while a pass that began in a hook runs.
         self._listeners: dict[Tensor, RemovableHandle] = {}
         self._watched: list[tuple[Tensor, type[Tensor]]] = []
         on_read = functools.partial(_if_alive, weakref.WeakMethod(self._on_master_read))
@@ -128,18 +131,26 @@ class BackwardPasses:
             self.gradients.losses.append(_summed(loss))
             if (scale := self.gradients.scale) is not None:
                 loss = _widened(loss) * send(scale, loss.device)
-            self._open = object
+            self.in_backward = True
             try:
                 loss.backward(**kwargs)
             finally:
-                self._open = None
+                self.in_backward = False
+
+    def refuse_if_scaled_twice(self, twice: bool) -> None:
+        if twice and self.scaler is not None:
+            raise ValueError(
+                "This loss has already been through optimizer.scale(), and would be scaled twice. Write "
+                "optimizer.backward(loss) or optimizer.scale(loss).backward(), not both."
+            )
 
     def scale(self, loss: Tensor) -> Tensor:
+        self.refuse_if_scaled_twice(getattr(loss.grad_fn, "passes", None) is self)
         return _ScaledLoss.apply(loss if self.scaler is None else _widened(loss), self)
 
     def begin_inside_backward(self, ours: bool = False) -> None:
         """From a hook: begin a pass, unless one is open, and have it end with autograd's."""
-        if self._open is not None and self._open() is not None:
+        if self.in_backward or (self._open is not None and self._open() is not None):
             return
         if not ours and inside_reentrant_backward():
             # This pass is part of another, whose start and end cannot be seen, and DDP may be mid-reduction.

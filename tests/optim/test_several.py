@@ -175,6 +175,15 @@ def test_a_scaled_pass_that_raises_leaves_the_next_one_whole():
     assert model.w.item() == -1
 
 
+def test_a_loss_cannot_be_scaled_twice():
+    model, optimizer = ones("cpu")
+    with pytest.raises(ValueError, match="scaled twice"):
+        optimizer.backward(optimizer.scale(model.w.sum()) / 4)
+    with pytest.raises(ValueError, match="scaled twice"):
+        optimizer.scale(optimizer.scale(model.w.sum()))
+    assert model.w.grad is None
+
+
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_second_derivatives_through_scale_are_refused():
     model, optimizer = ones("cpu")

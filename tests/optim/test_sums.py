@@ -94,3 +94,26 @@ def test_sparse_and_dense_passes_mix():
     for sparse in (True, False, False, True, False):
         optimizer.backward((table(torch.tensor([1])) if sparse else table.weight).float().mul(2).sum())
     assert table.weight.grad.flatten().tolist() == [6, 10, 6]
+
+
+@pytest.mark.cuda
+def test_a_graph_of_a_whole_accumulation_sums_in_fp32():
+    model, optimizer = ones("cuda", torch.bfloat16, loss_scale=1, fused=True)
+    parts = torch.tensor(PARTS, device="cuda")
+
+    def step():
+        optimizer.zero_grad()
+        for part in parts:
+            optimizer.backward(model.w.float().sum() * part)
+        optimizer.step()
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    graph.replay()
+    graph.replay()
+    assert optimizer.master(model.w).item() == 1 - 3 * 264
