@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_kit._tensors import local, outside_autocast, send
-from precision_kit.amp.no_sync import ran_under_no_sync
+from precision_kit.amp.no_sync import ran_under_no_sync, recent_wrappers
 from precision_kit.amp.optimizer import Stash, stash_of
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler
@@ -29,6 +29,7 @@ def _share_out(stashes: Sequence[Stash], delay: bool) -> tuple[dict[Stash, list[
                 "amp.scale_loss blocks for one optimizer cannot be nested. Run one after the other, or add "
                 "the losses up."
             )
+        stash.check_join(recent_wrappers())
         params = stash.params()
         parts[stash] = [param for param in params if id(param) not in seen]
         seen.update(map(id, params))

@@ -23,6 +23,11 @@ def note_forward() -> None:
             _will_average[wrapper] = _will_average.get(wrapper, False) or wrapper.require_backward_grad_sync
 
 
+def recent_wrappers() -> list[DistributedDataParallel]:
+    """Those that have run since the last `ran_under_no_sync`."""
+    return list(_will_average)
+
+
 def ran_under_no_sync(weights: Iterable[Tensor]) -> bool:
     """Whether any of these weights did, since the last call."""
     local = {id(p) for wrapper, will in _will_average.items() if not will for p in wrapper.parameters()}

@@ -2,10 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,10 +17,12 @@ from precision_kit.amp.gradients import Accumulation
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler, from_native
 from precision_kit.amp.weights import MasterRecord
+from precision_kit.clipping.layout import plan_overflow_layout
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import AmpOptimizer, masters
 from precision_kit.optim.engine import StepEngine, evaluates_once
 from precision_kit.optim.interception import extra_methods, intercept
+from precision_kit.optim.join import CatchUp, check_join
 from precision_kit.optim.substitution import check_replaceable
 
 logger = logging.getLogger("precision_kit.amp")
@@ -86,6 +89,23 @@ class Stash:
             intercept(optimizer, name, self._on_other_method, keep=True)
         # A well-known recipe for resuming apex at O2 calls the second, and sets an attribute on the first.
         vars(optimizer).update(_amp_stash=self, _lazy_init_maybe_master_weights=self.params)
+        self._warned_of_join = False
+        if not hasattr(optimizer, "join_hook"):
+            vars(optimizer)["join_hook"] = self._join_hook
+
+    def _join_hook(self, **kwargs: Any) -> CatchUp:
+        """Lets `Join([model, optimizer])` take the optimizer. It reads the two attributes after this call."""
+        params = self.params()
+        vars(self.engine.optimizer).update(join_device=params[0].device, join_process_group=dist.group.WORLD)
+        return CatchUp(self.engine, plan_overflow_layout(params), self._owner.loss_scalers, dist.group.WORLD)
+
+    def check_join(self, wrappers: Sequence[nn.Module]) -> None:
+        """Warn once if one of these DDP models is under a `Join` that lacks the optimizer."""
+        engine, scalers = self.engine, self._owner.loss_scalers
+        for wrapper in wrappers:
+            self._warned_of_join = self._warned_of_join or check_join(
+                engine.optimizer, wrapper, engine, scalers
+            )
 
     def params(self) -> list[Tensor]:
         """The optimizer's parameters, with masters for any that were added or unfrozen meanwhile."""

@@ -310,7 +310,7 @@ class AmpOptimizer(Optimizer, Joinable):
             NonFiniteGradientsError: After 50 to 100 skipped steps in a row.
         """
         if not self._warned_of_join:
-            self._warned_of_join = check_join(self, self._engine, self.scaler)
+            self._warned_of_join = check_join(self, self._engine.model, self._engine, self._scalers())
         return self._stepper.step(closure)
 
     def state_dict(self) -> dict[str, Any]:
@@ -323,12 +323,11 @@ class AmpOptimizer(Optimizer, Joinable):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For `Join([ddp_model, optimizer])`: ranks that ran out of batches catch up when it ends."""
-        if self._stepper.layout(self._engine.params()).spans_ranks:
-            raise ValueError(
-                "With experts, shards or pipeline stages every rank must take every step, so Join cannot "
-                "be used. Give all ranks the same number of batches."
-            )
-        return CatchUp(self._engine, self.scaler, self.join_process_group)
+        layout = self._stepper.layout(self._engine.params())
+        return CatchUp(self._engine, layout, self._scalers(), self.join_process_group)
+
+    def _scalers(self) -> list[LossScaler]:
+        return [] if self.scaler is None else [self.scaler]
 
     @property
     def join_device(self) -> torch.device:

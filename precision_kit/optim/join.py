@@ -1,6 +1,7 @@
-"""`AmpOptimizer` under `torch.distributed.algorithms.Join`, for ranks with uneven numbers of batches."""
+"""Optimizers under `torch.distributed.algorithms.Join`, for ranks with uneven numbers of batches."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -9,18 +10,36 @@ from torch.distributed.algorithms.join import JoinHook
 
 from precision_kit._torch_private import join_config
 from precision_kit._warnings import warn_caller
+from precision_kit.clipping.layout import Layout
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.engine import StepEngine
 from precision_kit.optim.masters import masters_among, optimizer_params
-from precision_kit.optim.scaler import LossScaler
 from precision_kit.samples import apply_to_sample, tensors_in
 
 
-class CatchUp(JoinHook):
-    """When all ranks have joined, gives each the scale, masters and state of one that took every step."""
+class Scaler(Protocol):
+    """A `LossScaler`, or one of amp's."""
 
-    def __init__(self, engine: StepEngine, scaler: LossScaler | None, group: "dist.ProcessGroup") -> None:
-        self._engine, self._scaler, self._group = engine, scaler, group
+    @property
+    def dynamic(self) -> bool: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+class CatchUp(JoinHook):
+    """When all ranks have joined, gives each the scales, masters and state of one that took every step."""
+
+    def __init__(
+        self, engine: StepEngine, layout: Layout, scalers: Sequence[Scaler], group: "dist.ProcessGroup | None"
+    ) -> None:
+        if layout.spans_ranks:
+            raise ValueError(
+                "With experts, shards or pipeline stages every rank must take every step, so Join cannot "
+                "be used. Give all ranks the same number of batches."
+            )
+        self._engine, self._scalers, self._group = engine, scalers, group
 
     def _broadcast(self, value: Any, source: int, device: torch.device) -> Any:
         """Through the host, since a pickled tensor would come back on the source's GPU."""
@@ -45,22 +64,22 @@ class CatchUp(JoinHook):
                 state = self._broadcast(member.state.get(param), source, param.device)
                 if behind and state is not None:
                     member.state[param] = state
-        scale = None if self._scaler is None else self._scaler.state_dict()
-        scale, record = self._broadcast((scale, vars(engine.skips)), source, device)
+        scales = [scaler.state_dict() for scaler in self._scalers]
+        scales, record = self._broadcast((scales, vars(engine.skips)), source, device)
         if behind:
             vars(engine.skips).update(record)
-            if self._scaler is not None:
-                self._scaler.load_state_dict(scale)
+            for scaler, scale in zip(self._scalers, scales, strict=True):
+                scaler.load_state_dict(scale)
 
 
-def check_join(optimizer: object, engine: StepEngine, scaler: LossScaler | None) -> bool:
-    """Before a step: raise or warn if `Join` was given the wrong objects. Returns whether it warned."""
-    ours, theirs = join_config(optimizer), join_config(engine.model)
+def check_join(optimizer: object, model: object, engine: StepEngine, scalers: Sequence[Scaler]) -> bool:
+    """Raise or warn if `Join` was given the wrong objects. Returns whether it warned."""
+    ours, theirs = join_config(optimizer), join_config(model)
     if ours is not None and ours.is_first_joinable:
         raise ValueError("Join must get the DDP model before the optimizer: write Join([model, optimizer]).")
     if ours is not None or theirs is None or theirs.throw_on_early_termination:
         return False
-    if (scaler is None or not scaler.dynamic) and not masters_among(engine.params()):
+    if not any(scaler.dynamic for scaler in scalers) and not masters_among(engine.params()):
         return False
     warn_caller(
         "The model is under DDP's join() without this optimizer. A rank that runs out of batches then falls "

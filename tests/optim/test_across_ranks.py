@@ -208,6 +208,28 @@ def ranks_catch_up_after_join(device):
         Join([pk.AmpOptimizer(SGD([nn.Parameter(torch.ones(1))]), stage_group=dist.group.WORLD)])
 
 
+def apex_ranks_catch_up_after_join(device):
+    model = nn.Linear(4, 1).to(device)
+    _, optimizer = amp.initialize(model, AdamW(model.parameters(), 0.01), opt_level="O2", max_loss_scale=64)
+    amp.load_state_dict({"loss_scaler0": {"loss_scale": 8.0, "unskipped": 1997}})
+    ddp = DistributedDataParallel(model)
+
+    def steps(count):
+        for _ in range(count):
+            with amp.scale_loss(ddp(torch.randn(4).to(device) + pk.get_rank()).sum(), optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with pytest.warns(pk.PrecisionKitWarning, match="Join"), ddp.join():
+        steps(1)
+    with Join([ddp, optimizer]):
+        steps(1 + 2 * pk.get_rank())
+    steps(2)
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 16.0, "unskipped": 3}
+    assert torch.equal(*pk.all_gather(next(amp.master_params(optimizer))))
+
+
 def apex_takes_other_libraries_experts(device):
     for marker in [{"dp_comm": "none"}, {"_tutel_expert": True}, {"allreduce": False}]:
         model = Weights(2, device, torch.float32)
@@ -256,6 +278,7 @@ CASES = [
     pipeline_stages_train_like_one_model,
     a_stage_that_sees_no_loss,
     ranks_catch_up_after_join,
+    apex_ranks_catch_up_after_join,
     apex_takes_other_libraries_experts,
     deepspeed_layers_with_several_groups,
     experts_whose_marker_fully_shard_dropped,
