@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 LEVELS = {
-    **dict.fromkeys(["cli", "compat"], 4),
+    **dict.fromkeys(["cli", "compat", "integrations"], 4),
     **dict.fromkeys(["amp", "checkpoint"], 3),
     **dict.fromkeys(["optim", "int8", "vision"], 2),
     **dict.fromkeys(["clipping", "kernels"], 1),

@@ -1,0 +1,1 @@
+"""precision_kit in other frameworks. Each module needs the extra of the same name."""
