@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from precision_kit.kernels import BLOCK, FLOAT_DTYPES, tiles
+from precision_kit._tensors import HALF_DTYPES
+from precision_kit.kernels import BLOCK, FLOAT_DTYPES, adam, tiles
 
 if TYPE_CHECKING:
     from precision_kit.kernels.triton.compile_only import Compiled
@@ -24,6 +26,9 @@ _ASYNC_COPY = re.compile(r"cp\.async\.(cg|bulk\.tensor)")  # 16 bytes a thread, 
 _WIDE_LOAD = re.compile(r"cp\.async\.cg|ld\.global\S*\.(v4\.b32|v2\.b64)")
 _SUBWORD_LOAD = re.compile(r"ld\.global\S*\.b(8|16)\b")
 _WGMMA_THEN_WAIT = re.compile(r"IGMMA.*?DEPBAR\.LE gsb0, 0x(\w+)", re.DOTALL)  # How many may stay in flight.
+
+_FOUR_ELEMENT_LOAD = re.compile(r"ld\.global\S*\.v(4\.b32|2\.b32|4\.b16)")
+_ADAM_ARRAYS = 5  # The gradient, the weight, the master and two moments.
 
 
 class Finding(NamedTuple):
@@ -66,6 +71,9 @@ def faults_of(launch: "Compiled", arch: int) -> list[str]:
             faults.append("no async copies")
         if "hopper" in launch.kernel and not keeps_a_wgmma_in_flight(launch.sass()):
             faults.append("no wgmma in flight")
+    elif "adam" in launch.kernel:  # Its second loop, for tails and odd addresses, must load narrowly.
+        if len(_FOUR_ELEMENT_LOAD.findall(launch.ptx)) < _ADAM_ARRAYS:
+            faults.append("narrow loads")
     elif "zero" not in launch.kernel and _has_narrow_loads(launch):
         faults.append("narrow loads")
     return faults
@@ -100,6 +108,13 @@ def _calls(arch: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], ob
     yield "", call(one_pass.dequantize, *codes, 1024, True, dtype)
     for tile in tiles.gemm_tiles(arch):
         yield str(tile), call(product_of(tile), *codes, *codes, bias, dtype)
+    # `dtype` is the gradient's. In fp32, it may belong to either kind of half weight.
+    for weight, amsgrad in itertools.product(
+        HALF_DTYPES if dtype == torch.float32 else [dtype], (False, True)
+    ):
+        batches = adam.sample_batches(adam.Variant(weight, dtype, amsgrad), launcher.device)[:1]
+        update = functools.partial(adam.update, batches, None, torch.tensor(False), launcher)
+        yield f"{str(weight).removeprefix('torch.')} weights{', amsgrad' * amsgrad}", update
 
     ends, group_tiles = torch.empty(4, dtype=torch.int32), tiles.grouped_tiles(arch, dtype)
     yield "by group", call(grouped.quantize_columns, x, None, 4, 1024, True, False, dtype)

@@ -11,7 +11,7 @@ from tests.kernels.backends import launcher_on
 
 pytest.importorskip("triton")
 
-KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish"
+KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish", "adam"
 KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_float"
 
 
