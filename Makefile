@@ -25,5 +25,5 @@ $(VENV)/.demo-installed: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.test-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[vision,bnb,accelerate,lightning,transformers,examples,bench,dev]"
+	$(BIN)/python -m pip install -e ".[vision,bnb,accelerate,lightning,onnx,transformers,examples,bench,dev]"
 	touch $@ $(VENV)/.demo-installed

@@ -150,6 +150,8 @@ def run_while_tracing(function: _Function) -> _Function:
 def map_tensors(cls: type[torch.Tensor], function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree`, a nest of tuples, lists and dicts, with `function` applied to each instance of `cls` in it."""
     return torch.utils._pytree.tree_map_only(cls, function, tree)
+
+
 def not_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable` as a decorator that does not import the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))
@@ -226,3 +228,7 @@ def fsdp_groups() -> Iterator[FsdpGroup]:
                 state._state_ctx.is_last_backward,
                 group.mp_policy.reduce_dtype,
             )
+
+
+jit_tracing_state = torch._C._get_tracing_state
+"""None, unless `torch.jit` is tracing. Unlike `torch.jit.is_tracing`, it costs no call of a Python function."""

@@ -151,6 +151,8 @@ def test_map_tensors_reaches_into_containers():
         [2],
         {"a": 3, "b": 1},
     )
+
+
 def test_a_function_is_kept_from_the_compiler():
     inner = private.not_compiled(lambda x: x + torch.compiler.is_compiling())
     assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 2
@@ -202,3 +204,14 @@ def test_an_optimizers_hooks_are_found():
 
 
 # `join_config` and `fsdp_groups` need a process group: see tests/optim/test_across_ranks.py.
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_tracing_state():
+    from precision_kit._torch_private import jit_tracing_state
+
+    seen = []
+    torch.jit.trace(
+        lambda x: seen.append(bool(jit_tracing_state())) or x + 1, torch.ones(1), check_trace=False
+    )
+    assert seen == [True] and jit_tracing_state() is None

@@ -27,6 +27,16 @@ def int8_layers(model: nn.Module) -> dict[str, Int8Layer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Int8Layer)}
 
 
+def check_options(min_features: int, options: dict[str, bool]) -> None:
+    if isinstance(min_features, bool) or not isinstance(min_features, numbers.Integral):
+        raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
+    if min_features < 0:
+        raise ValueError(f"min_features is {min_features}: pass 0 or more.")
+    for option, value in options.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{option} is {value!r}: pass True or False.")
+
+
 def convert_to_int8(
     model: nn.Module,
     *,
@@ -61,14 +71,8 @@ def convert_to_int8(
     """
     check_module(model)
     config = checked_config(config)
-    if isinstance(min_features, bool) or not isinstance(min_features, numbers.Integral):
-        raise TypeError(f"min_features is {min_features!r}: pass a whole number.")
-    if min_features < 0:
-        raise ValueError(f"min_features is {min_features}: pass 0 or more.")
     options = {"experts": experts, "convolutions": convolutions}
-    for option, value in options.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{option} is {value!r}: pass True or False.")
+    check_options(min_features, options)
     names = names_by_module(model)
     reasons = select(names, include, exclude, min_features, options)
     bypassed = layers_used_in_float(names)

@@ -13,10 +13,11 @@ from precision_kit._torch_private import (
     inside_forward_ad,
     inside_func_transform,
     is_exporting,
+    jit_tracing_state,
     saved_tensors_are_hooked,
     viewed_tensor,
 )
-from precision_kit.int8 import passes
+from precision_kit.int8 import onnx, passes
 from precision_kit.int8.config import Int8Config
 
 # By a weight's id, the codes of it that some graph is holding for its backward pass. Nothing reads them here.
@@ -100,6 +101,8 @@ def _output_rows(
 ) -> Tensor:
     if inside_func_transform() or inside_forward_ad():
         _refuse_transforms(x, weight, bias)
+    if jit_tracing_state():
+        onnx.refuse_torchscript_exporter()
     backend = kernels.chosen_backend()
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
@@ -114,6 +117,8 @@ def _exported_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *recipe: Any
 ) -> Tensor:
     config, input_scale = Int8Config(*recipe[:5]), recipe[5] if recipe[5:] else None
+    if onnx.is_exporting_to_onnx():
+        return onnx.linear(x, weight, scale, bias, input_scale, config, dtype)
     call = passes.Forward(config, None if scale is None else x.shape[1], dtype)
     # The program does not say whether the weight is sharded, so it may be.
     return _output_rows(x, weight, scale, bias, input_scale, call, sharded=True)

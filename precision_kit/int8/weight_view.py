@@ -39,6 +39,7 @@ class WeightView(Tensor):
 
     _compute: Callable[[], Tensor]
     _label: str  # The weight's name, for errors.
+    _is_hf_initialized = True  # Or else transformers would initialize it after loading the codes.
 
     @staticmethod
     def __new__(

@@ -22,14 +22,18 @@ from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording,
 _MAX_FP32_TERMS = 1024  # 1024 * 128 * 128 = 2^24, up to which fp32 holds every integer.
 
 
-@functools.cache
-def _host_rotation(pinned: bool) -> Tensor:
-    signs = [
-        [(-1) ** ((i & j).bit_count() + (ROTATION_SIGNS >> i & 1)) for j in range(BLOCK)]
+def rotation_rows() -> list[list[float]]:
+    """The values of `rotation_matrix`."""
+    return [
+        [(-1) ** ((i & j).bit_count() + (ROTATION_SIGNS >> i & 1)) / 8 for j in range(BLOCK)]
         for i in range(BLOCK)
     ]
+
+
+@functools.cache
+def _host_rotation(pinned: bool) -> Tensor:
     with torch.inference_mode(False):
-        matrix = torch.tensor(signs, dtype=torch.float32, device="cpu") / 8
+        matrix = torch.tensor(rotation_rows(), dtype=torch.float32, device="cpu")
         return matrix.pin_memory() if pinned else matrix
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from precision_kit import kernels
 from precision_kit._modules import imported_class
 from precision_kit._torch_private import is_forward_pass, is_managed_by_fsdp
+from precision_kit.int8 import onnx
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
 from precision_kit.int8.operand import operand_for
@@ -44,10 +45,12 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) is nn.Parameter
 
 
-def _watch_for_peft() -> None:
-    from precision_kit.int8.peft_training import watch_for_peft  # It imports this module.
+def _watch_for_frameworks() -> None:
+    from precision_kit.int8.peft_training import watch_for_peft  # Both import this module.
+    from precision_kit.int8.save_pretrained import watch_for_transformers
 
     watch_for_peft()
+    watch_for_transformers()
 
 
 def _reader(frame: FrameType) -> FrameType:
@@ -246,7 +249,7 @@ class Int8Layer(nn.Module):
         if not self._inference_weights:
             shapes = self._shapes(self)
             weights: dict[str, Any] = {name: self._parameters.pop(name) for name in shapes}
-            _watch_for_peft()
+            _watch_for_frameworks()
             self.int8_original_dtype = next(iter(weights.values())).dtype
             self._inference_weights = {
                 name: InferenceWeight(tuple(w.shape), shapes[name][1], w.requires_grad)
@@ -261,10 +264,11 @@ class Int8Layer(nn.Module):
         """A new float matrix, laid out as the float class stores it."""
         shape, length, _ = self._inference_weights[name]
         rotate, dtype = self.int8_config.rotate, self.int8_original_dtype
+        dequantize = onnx.dequantize if onnx.is_exporting_to_onnx() else kernels.dequantize
         if (input_scale := self._buffers.get(name + INPUT_SCALE)) is None:
-            values = kernels.dequantize(*self._codes(name), length, rotate, dtype)
+            values = dequantize(*self._codes(name), length, rotate, dtype)
         else:
-            values = kernels.dequantize(*self._codes(name), length, rotate, torch.float32) * input_scale
+            values = dequantize(*self._codes(name), length, rotate, torch.float32) * input_scale
         return self._from_matrix(values.to(dtype), shape)
 
     def _restore_float_weights(self) -> None:
@@ -307,7 +311,7 @@ class Int8Layer(nn.Module):
 
             upgrade_state(self)
         if self._inference_weights:
-            _watch_for_peft()
+            _watch_for_frameworks()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._inference_weights:

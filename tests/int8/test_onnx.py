@@ -1,0 +1,146 @@
+"""Exported int8 models run in onnxruntime, with all its optimizations, and agree with PyTorch."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+
+import precision_kit as pk
+from tests.helpers import relative_error
+
+DYNAMIC = torch.export.Dim.DYNAMIC
+
+
+def inference(model, calibrate=None, **options):
+    pk.convert_to_int8(model.eval(), **options)
+    return pk.convert_int8_model_to_inference_mode(model, calibrate=calibrate)
+
+
+def exported(model, x, dynamic=(0,), products=None):
+    """A function that runs the model in onnxruntime."""
+    shapes = (dict.fromkeys(dynamic, DYNAMIC),)
+    proto = torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False).model_proto
+    onnx.checker.check_model(proto, full_check=True)
+    assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
+    assert sum(node.op_type == "MatMulInteger" for node in proto.graph.node) == products
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    def run(x):
+        return [torch.from_numpy(y) for y in session.run(None, {session.get_inputs()[0].name: x.numpy()})]
+
+    run.proto = proto
+    return run
+
+
+class Recipes(nn.Module):
+    """One layer for each way to compute, side by side, so that no rounding feeds another."""
+
+    def __init__(self, x):
+        super().__init__()
+
+        def layer(bias=True):
+            return nn.Linear(100, 24, bias)
+
+        self.layers = nn.ModuleList(
+            [
+                inference(layer()),
+                inference(layer(False), config=pk.Int8Config(rotate=False)),
+                inference(layer(), config=pk.Int8Config(weight_scale="tensor")),
+                inference(layer(), calibrate=lambda layer: layer(x)),
+                inference(tf.pytorch_utils.Conv1D(24, 100)),
+                pk.Int8Linear(100, 24, config=pk.Int8Config(weight_scale="tensor")),  # It still trains.
+            ]
+        )
+
+    def forward(self, x):
+        return [layer(x) for layer in self.layers]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float16, 3e-4)])
+def test_each_recipe_gives_pytorchs_codes(dtype, tolerance):
+    def sample(*shape):  # Rows and channels of very different sizes.
+        return torch.randn(*shape, 100) * torch.logspace(-1, 1, 100) * torch.randn(*shape, 1).exp()
+
+    model = Recipes(sample(64)).to(dtype).eval()
+    run = exported(model, sample(2, 5).to(dtype), (0, 1), products=6)
+    assert sum(t.data_type == onnx.TensorProto.INT8 for t in run.proto.graph.initializer) >= 5
+    for shape in (1, 1), (3, 7):
+        x = sample(*shape).to(dtype)
+        for actual, expected in zip(run(x), model(x), strict=True):
+            assert actual.dtype == dtype and relative_error(actual, expected) < tolerance
+
+    x[0, 0], x[0, 1, 70], x[0, 2, 3] = 0, torch.nan, torch.inf
+    for actual, expected in zip(run(x), model(x), strict=True):
+        assert torch.equal(actual[0, 0], expected[0, 0]) and torch.equal(
+            actual.isfinite(), expected.isfinite()
+        )
+
+
+def test_the_largest_codes_do_not_saturate_or_overflow():
+    layer = nn.Linear(140_000, 2, bias=False)  # 127 * 127 * 140,000 is more than an int32 holds.
+    nn.init.ones_(layer.weight)
+    x = torch.ones(2, 140_000)
+    (out,) = exported(inference(layer, config=pk.Int8Config(rotate=False)), x, products=2)(x)
+    torch.testing.assert_close(out, torch.full((2, 2), 140_000.0))
+
+
+class OtherKinds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 32, 2, stride=2)
+        self.attention = nn.MultiheadAttention(32, 2, batch_first=True)
+        self.uncalled = nn.Linear(32, 32)
+        self.raw = nn.Parameter(torch.randn(16, 32))
+
+    def forward(self, x):
+        x = self.patches(x).flatten(2).transpose(1, 2)
+        x = x + self.attention(x, x, x, need_weights=False)[0]
+        x = nn.functional.linear(x, self.uncalled.weight) / self.uncalled.weight.norm()
+        return nn.functional.linear(x, self.raw)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_convolutions_attention_and_weights_that_other_code_uses(calibrated):
+    x = torch.randn(3, 3, 4, 6)
+    model = inference(OtherKinds(), (lambda model: model(x)) if calibrated else None, convolutions=True)
+    (out,) = exported(model, torch.randn(2, 3, 4, 6), products=5)(x)
+    assert relative_error(out, model(x)) < 1e-3  # int8 itself costs 1e-2.
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids, use_cache=False).logits
+
+
+def test_a_language_model_with_dynamic_batch_and_length():
+    model = Logits(
+        inference(tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50)))
+    )
+    run, ids = (
+        exported(model.eval(), torch.randint(50, (2, 5)), (0, 1), products=4),
+        torch.randint(50, (3, 9)),
+    )
+    assert relative_error(run(ids)[0], model(ids)) < 1e-3
+
+
+def test_an_exported_program_is_taken_too():
+    model, x = inference(nn.Sequential(nn.Linear(64, 8))), torch.randn(4, 64)
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: DYNAMIC},))
+    assert relative_error(exported(program, x, products=1)(x)[0], model(x)) < 1e-6
+    assert torch.equal(program.module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_torchscript_exporter_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="dynamo=True"):
+        torch.onnx.export(
+            inference(nn.Linear(64, 8)), (torch.randn(4, 64),), tmp_path / "a.onnx", dynamo=False
+        )
