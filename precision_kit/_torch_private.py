@@ -7,9 +7,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
-from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
