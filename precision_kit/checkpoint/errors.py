@@ -1,7 +1,5 @@
 """The errors of the public checkpoint functions."""
 
-from precision_kit._files import FileError, format_names
-
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be saved or loaded. The message names the file and the cause."""
@@ -13,6 +11,3 @@ class DamagedError(CheckpointError):
 
 class ChangedError(CheckpointError):
     """The checkpoint was replaced or rewritten during the load, so a second try may work."""
-
-
-Refusal, some = FileError, format_names  # The names under which optimizer.py imports them.

@@ -226,7 +226,7 @@ class _Load:
         if optimizer is not None and (self._optimizer is None or self._optimizer.is_standard):
             restore_masters(optimizer, self._weights)
         if self._optimizer is not None:
-            self._optimizer.settle()
+            self._optimizer.refresh_after_load()
         if self._rng is not None:
             set_rng_state(self._rng)
         self._reader.check_unchanged()

@@ -11,14 +11,21 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
+from precision_kit._files import FileError, format_names
 from precision_kit._tensors import HALF_DTYPES, is_dtensor
-from precision_kit.checkpoint.capture import parameter_names
+from precision_kit._wrappers import ModelNames
+from precision_kit.checkpoint.class_check import IMPLEMENTATION, WEIGHTS_ONLY_HINT, check_class, class_name
 from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.errors import Refusal, some
-from precision_kit.checkpoint.kinds import IMPLEMENTATION, WITHOUT, check_kind, class_name
-from precision_kit.checkpoint.names import ModelNames
-from precision_kit.checkpoint.pieces import Pieces, Saved, copy_like, fill, fill_precisely, replicate
 from precision_kit.checkpoint.scalers import apex_form
+from precision_kit.checkpoint.snapshot import parameter_names
+from precision_kit.checkpoint.stored_shards import (
+    Saved,
+    StoredShards,
+    copy_like,
+    copy_preferring_master,
+    fill,
+    replicate,
+)
 from precision_kit.checkpoint.weights import WeightsPlan
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.masters import masters_among, optimizer_params
@@ -38,7 +45,7 @@ def _setting(saved: Any, live: Any) -> Any:
 
 def _placed(key: str, value: Any, param: Tensor) -> Any:
     """A copy of one entry of a parameter's state, beside the parameter and sharded as it is."""
-    sharded = isinstance(value, Pieces)
+    sharded = isinstance(value, StoredShards)
     if not (sharded or isinstance(value, Tensor)) or (key == "step" and not sharded) or is_lazy(param):
         return copy.deepcopy(value)
     if not sharded and type(value) not in (Tensor, Parameter):
@@ -105,9 +112,11 @@ class OptimizerPlan:
         self._dtypes: dict[Tensor, torch.dtype | None] = {}  # For each live weight, the saved parameter's.
         self.is_standard = all("param_groups" in state for state in (self._before, self._saved))
         if not self.is_standard:
-            check_kind("optimizer", optimizer, None, self._before, self._saved)
+            check_class("optimizer", optimizer, None, self._before, self._saved)
             if "param_groups" in self._before:
-                raise Refusal(f"its optimizer state has no 'param_groups'. {WITHOUT.format('optimizer')}")
+                raise FileError(
+                    f"its optimizer state has no 'param_groups'. {WEIGHTS_ONLY_HINT.format('optimizer')}"
+                )
             return
         labels = parameter_names(names, optimizer)
         if contents.parameter_names is None:
@@ -118,7 +127,7 @@ class OptimizerPlan:
         for group, number in zip(optimizer.param_groups, self.groups, strict=True):
             if number is not None:
                 theirs = self._saved["param_groups"][number]
-                check_kind("optimizer", optimizer, contents.optimizer_class, group, theirs)
+                check_class("optimizer", optimizer, contents.optimizer_class, group, theirs)
         self._check_state(labels)
         saved_ids = [key for group in self._saved["param_groups"] for key in group["params"]]
         dtypes = dict(zip(saved_ids, contents.parameter_dtypes or (), strict=False))
@@ -152,9 +161,10 @@ class OptimizerPlan:
         theirs = [len(group["params"]) for group in groups]
         ours = [len(group["params"]) for group in self._optimizer.param_groups]
         if theirs != ours:
-            raise Refusal(
+            raise FileError(
                 f"its optimizer has groups of {theirs} parameters, and this one of {ours}. The file has no "
-                f"names for them, so build the optimizer as it was saved. {WITHOUT.format('optimizer')}"
+                f"names for them, so build the optimizer as it was saved. "
+                + WEIGHTS_ONLY_HINT.format("optimizer")
             )
         self._ids = [key for group in groups for key in group["params"]]
 
@@ -179,10 +189,10 @@ class OptimizerPlan:
         dropped = [
             name or "a parameter outside the model" for at, name in enumerate(listed) if at not in taken
         ]
-        problems = [f"its optimizer lacks {some(fresh)}"] if fresh else []
-        problems += [f"this optimizer lacks {some(dropped)}"] if dropped else []
+        problems = [f"its optimizer lacks {format_names(fresh)}"] if fresh else []
+        problems += [f"this optimizer lacks {format_names(dropped)}"] if dropped else []
         if problems and strict:
-            raise Refusal(f"{', and '.join(problems)}. To load the state of the rest, pass strict=False.")
+            raise FileError(f"{', and '.join(problems)}. To load the state of the rest, pass strict=False.")
         self._notes += problems
         self._ids = [None if at is None else slots[at][1] for at in found]
         remaining = iter(found)
@@ -192,9 +202,9 @@ class OptimizerPlan:
             if not members and index < len(groups) and not groups[index]["params"]:
                 sources = {index}
             if len(sources) > 1 or not sources.isdisjoint(self.groups[:index]):
-                raise Refusal(
+                raise FileError(
                     f"its optimizer groups the parameters of group {index} otherwise, so their settings "
-                    f"cannot be restored. Build the same groups. {WITHOUT.format('optimizer')}"
+                    f"cannot be restored. Build the same groups. {WEIGHTS_ONLY_HINT.format('optimizer')}"
                 )
             self.groups[index] = sources.pop() if sources else None
 
@@ -205,8 +215,12 @@ class OptimizerPlan:
         for index, (key, param) in enumerate(zip(self._ids, self._params, strict=True)):
             state, master = self._saved_state(key), self._masters.get(key)
             for value in (master, *map(state.get, _SHAPED_LIKE_THE_PARAMETER)):
-                if isinstance(value, (Tensor, Pieces)) and not is_lazy(param) and value.shape != param.shape:
-                    raise Refusal(
+                if (
+                    isinstance(value, (Tensor, StoredShards))
+                    and not is_lazy(param)
+                    and value.shape != param.shape
+                ):
+                    raise FileError(
                         f"its optimizer state for {labels[index] or f'parameter {index}'} has shape "
                         f"{tuple(value.shape)}, not {tuple(param.shape)}. Build it as it was saved."
                     )
@@ -260,7 +274,7 @@ class OptimizerPlan:
     def undo(self) -> None:
         _load(self._optimizer, self._before)
 
-    def settle(self) -> None:
+    def refresh_after_load(self) -> None:
         """Our optimizers note the model's BatchNorm statistics and weights when they load, so load again
         once those are in place. This copies nothing."""
         if self._amp is not None:
@@ -273,6 +287,6 @@ def restore_masters(optimizer: Optimizer, weights: WeightsPlan) -> None:
         live = weight_of(master)
         weight, wide = weights.weights.get(id(live)), weights.masters.get(id(live))
         if weight is not None and wide is not None and weight.dtype != live.dtype:
-            fill_precisely(master, weight, wide)
+            copy_preferring_master(master, weight, wide)
         elif (best := weight if wide is None else wide) is not None:
             fill(master, best)

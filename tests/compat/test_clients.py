@@ -47,7 +47,9 @@ WATCHED = """
 import collections, json, sys
 from torch.profiler import ProfilerActivity, profile
 from precision_kit.cli import main
+from precision_kit.kernels import plans
 
+plans.MAX_PLANS = 0  # A planned call goes round the ops that are counted here.
 with profile(activities=[ProfilerActivity.CPU]) as profiler:
     main(sys.argv[1:])
 print(json.dumps(collections.Counter(event.name for event in profiler.events())))
