@@ -4,13 +4,22 @@ BIN := $(VENV)/bin
 # One test process per core suits a CPU. On a single GPU, try WORKERS=2.
 WORKERS ?= auto
 
-.PHONY: demo test lint
+# The oldest torch that setup.cfg admits, with its torchvision.
+OLDEST := torch==2.9.1 torchvision==0.24.1
+
+.PHONY: demo test test-oldest lint docs
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/python examples/digits_vit.py
 
 test: $(VENV)/.test-installed
 	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PINS="$(OLDEST)"
+
+docs: $(VENV)/.test-installed
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.test-installed
 	$(BIN)/ruff check .
@@ -25,5 +34,5 @@ $(VENV)/.demo-installed: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.test-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[vision,bnb,examples,bench,dev]"
+	$(BIN)/python -m pip install -e ".[vision,bnb,examples,bench,dev]" $(PINS)
 	touch $@ $(VENV)/.demo-installed

@@ -45,7 +45,7 @@ class CheckpointManager:
         keep: How many to keep, or None for all. While none of those is finite, the last finite one stays too.
 
     Example:
-        >>> manager = CheckpointManager("outputs/run", keep=3)
+        >>> manager = pk.CheckpointManager("outputs/run", keep=3)
         >>> resumed = manager.load(model=model, optimizer=optimizer)  # doctest: +SKIP
         >>> manager.save(100, model=model, optimizer=optimizer, background=True)  # doctest: +SKIP
         >>> manager.wait()
