@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, BinaryIO, TypeVar
 from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
