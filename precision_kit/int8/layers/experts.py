@@ -153,7 +153,8 @@ class Int8Experts(Int8Layer):
         experts, order = torch.where(top_k_index < 0, count, top_k_index).flatten().sort(stable=True)
         numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        rows = hidden_states[order // k]
+        # `index_select`, but with a gradient that sums each token's rows in a fixed order.
+        rows = nn.functional.embedding(order // k, hidden_states)
 
         rows = self._linear(rows, up, getattr(self, up + "_bias") if self.has_bias else None, ends)
         rows = layer._apply_gate(rows) if self.has_gate else layer.act_fn(rows)
