@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _LEAD_TO_NO_PRODUCT = METADATA | {
-    "__repr__", "__set__", "amax", "amin", "expand_as", "linalg_norm", "linalg_vector_norm", "max", "mean",
-    "min", "norm", "std", "sum", "var", "view_as",
+    "__repr__", "__set__", "_base", "amax", "amin", "expand_as", "linalg_norm", "linalg_vector_norm", "max",
+    "mean", "min", "norm", "std", "stride", "sum", "var", "view_as",
 }  # fmt: skip
 
 
@@ -45,6 +45,10 @@ class Operand(Tensor):
     """An alias of a float weight, so that kernels and autograd functions can take it in its place."""
 
     _part: _Part
+
+    def __hash__(self) -> int:
+        part = self.__dict__.get("_part")
+        return id(self if part is None else part.layer._parameters.get(part.name, self))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -182,11 +186,11 @@ def _in_float(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         return _values(operand._part)
 
     first = args[0] if args else None
-    if name in ("eq", "__eq__") and isinstance(first, Operand) and args[1] is _values(first._part):
-        return True  # A dict is looking it up, such as an optimizer's state, whose keys are the Parameters.
     if name in ("mul_", "div_") and isinstance(first, _LazyOperand) and _rescale(first, name, args, kwargs):
         return first
     args, kwargs = map_tensors(Operand, values, (args, kwargs))
+    if name in ("eq", "__eq__") and len(parts) == 1 and len(args) == 2 and args[0] is args[1]:
+        return True  # A dict whose keys are the Parameters is looking it up, as an optimizer's state would.
     result = func(*args, **kwargs)
     writes = isinstance(first, Operand) and name.endswith("_") and not name.endswith("__")
     only_looks = name.startswith("new_") or name.endswith("_like") or name in _LEAD_TO_NO_PRODUCT
@@ -214,6 +218,6 @@ def _warn_of_float_use(layer: str, weight: str, operation: str) -> None:
     fix = f"convert_to_int8(model, exclude={pattern!r})" if layer else "convert_to_float(layer)"
     warn_caller(
         f"The forward pass gives {f'{pattern}.{weight}'.lstrip('.')}, the weight of an int8 layer, to "
-        f"`{operation}`. Any product that follows runs in float, not in int8. To keep the layer in float, "
-        f"use {fix}."
+        f"`{operation}`. If a product follows, it runs in float and not in int8. To keep the whole layer in "
+        f"float, use {fix}."
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_kit import kernels
-from precision_kit._modules import imported_class
+from precision_kit._tensors import is_dtensor
 from precision_kit.int8.config import Int8Config
 from precision_kit.kernels import Ops
 
@@ -45,7 +45,7 @@ def checked_rows(x: Tensor, weight: Tensor, call: Forward) -> Tensor:
     in_features = weight.shape[1] if call.in_features is None else call.in_features
     if x.is_nested or x.layout != torch.strided:
         raise TypeError("The input is a nested or sparse tensor: an int8 layer takes a dense one.")
-    if isinstance(x, imported_class("torch.distributed.tensor", "DTensor")):
+    if is_dtensor(x):
         raise TypeError(
             "The input is a DTensor, and this int8 layer is not sharded. Tensor parallelism takes training "
             "layers: call parallelize_module on a model that has not been converted for inference."

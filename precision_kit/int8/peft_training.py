@@ -2,7 +2,7 @@
 
 peft trains through Parameters, and an inference layer has none for its weights. With `modules_to_save` it
 would train the biases alone, and with `target_parameters` it would find nothing. It has no interface for
-other libraries' layers here, so this module watches for its wrappers, by name, as they are built.
+other libraries' layers here, so this module watches for its wrappers as they are built.
 """
 
 import functools
@@ -15,7 +15,7 @@ from precision_kit._warnings import warn_caller
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import to_float
 
-# The tables in which peft's wrappers keep one trainable copy of a module for each adapter.
+# The tables in which peft's wrappers keep what each adapter trains, such as a copy of a module.
 _trainable_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -28,7 +28,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
                 to_float(layer)
     elif not type(parent).__module__.startswith("peft."):
         return
-    elif name == "modules_to_save":
+    elif type(child) is nn.ModuleDict and not child:
         _trainable_copies.add(child)
     elif type(parent).__name__ == "ParamWrapper" and isinstance(child, Int8Layer):
         if not child._inference_weights or child._parametrizable:

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit.int8.layers.base import Int8Layer, StandardLayer
+from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.convolution import CONVOLUTIONS
 from precision_kit.int8.layers.registry import kind_of
+from precision_kit.int8.layers.standard import StandardLayer
 from precision_kit.int8.selection import Names, is_router
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)

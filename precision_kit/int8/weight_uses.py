@@ -48,7 +48,7 @@ def _source(function: Callable[..., Any]) -> _Source | None:
         tree = ast.parse("if True:\n" + text if text[0].isspace() else text)
     except (OSError, SyntaxError, TypeError):
         return None
-    reads, parents = collections.defaultdict(list), {}
+    reads, parents = collections.defaultdict(list), dict[ast.AST, ast.AST]()
     for node in ast.walk(tree):
         parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
@@ -178,7 +178,8 @@ def _uses(cls: type) -> Mapping[str, Use]:
 
 def uses_of(module: nn.Module, path: str) -> Use:
     """What the module's float forward pass does with `self.<path>`, where `path` is "x" or "x.weight"."""
-    return _uses(getattr(type(module), "_float_class", type(module))).get(path, Use.NONE)
+    float_class: Any = getattr(type(module), "_float_class", type(module))
+    return _uses(float_class).get(path, Use.NONE)
 
 
 def bypassed_children(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Use]]:

@@ -171,7 +171,7 @@ def row_tiles(arch: int, dtype: torch.dtype, scaled: bool = False) -> tuple[RowT
 
     `scaled` says that there is an input scale, which takes registers and shared memory too.
     """
-    count = 2 + (dtype != torch.float32) + (arch == 90 and not scaled)
+    count = 2 + (dtype != torch.float32 and not (scaled and arch >= 100)) + (arch == 90 and not scaled)
     stages = 2 if scaled and SHARED_MEMORY.get(arch, 0) < 104 << 10 else 3
     return (RowTile(64, 16, 4), RowTile(128, 4, 8), RowTile(256, 4, 16, stages), RowTile(512, 1, 16))[:count]
 

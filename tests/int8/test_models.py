@@ -362,6 +362,23 @@ def test_pefts_modules_to_save_train_whole_and_reload(saved, tmp_path):
     assert torch.equal(run(peft.PeftModel.from_pretrained(fresh, tmp_path)), run(model))
 
 
+@pytest.mark.parametrize(
+    ("build", "config"),
+    [
+        (llama, peft.LNTuningConfig(target_modules=["q_proj"])),
+        (llama, peft.LoraConfig(target_modules=["q_proj"], layer_replication=[(0, 2), (1, 2)])),
+        (mixtral, peft.LoraConfig(target_modules=["q_proj"], layer_replication=[(0, 2), (1, 2)])),
+    ],
+)
+def test_peft_trains_as_much_of_the_layers_that_it_copies_as_in_float(build, config):
+    def trained(base):
+        model = peft.get_peft_model(base, copy.deepcopy(config))
+        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        return sum(p.numel() for p in model.parameters() if p.grad is not None)
+
+    assert trained(inference_base(build)) == trained(build())
+
+
 @pytest.mark.parametrize("inference", [False, True])
 def test_pefts_target_parameters_train_a_linear_layer(inference):
     base, targets = llama().eval(), ["v_proj.weight"]

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from precision_kit.int8.layers.base import StandardLayer
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.layers.standard import StandardLayer
 
 
 @register

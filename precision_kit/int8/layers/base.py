@@ -11,16 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit._modules import imported_class
+from precision_kit._tensors import is_dtensor
 from precision_kit._torch_private import is_forward_pass, is_managed_by_fsdp
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
 from precision_kit.int8.operand import operand_for
 from precision_kit.int8.state_dict import INPUT_SCALE, SUFFIXES, Quantized, pop_layer
-from precision_kit.int8.weight_uses import Use, uses_of
+from precision_kit.int8.weight_uses import Use
 from precision_kit.int8.weight_view import WeightView, read_only_error
-
-DTENSOR = "torch.distributed.tensor", "DTensor"
 
 
 class InferenceWeight(NamedTuple):
@@ -186,13 +184,12 @@ class Int8Layer(nn.Module):
             return int8_linear_prequantized(x, codes, scale, bias, length, config, input_scale)
         weight: Any = self._to_matrix(self, self._float_weight(name))
         weight, sharded = weight if rows is None else weight[rows], is_managed_by_fsdp(self)
-        if type(weight) is nn.Parameter or not isinstance(weight, imported_class(*DTENSOR)):
+        if type(weight) is nn.Parameter or not is_dtensor(weight):
             return int8_linear(x, weight, bias, config, sharded, dtype)
         from precision_kit.int8.tensor_parallel import sharded_linear  # DTensor takes long to import.
 
-        return sharded_linear(
-            functools.partial(int8_linear, config=config, sharded=sharded, dtype=dtype), x, weight, bias
-        )
+        linear = functools.partial(int8_linear, config=config, sharded=sharded, dtype=dtype)
+        return sharded_linear(linear, x, weight, bias)
 
     def _float_linear(self, x: Tensor, name: str, bias: Tensor | None, rows: slice | None) -> Tensor:
         """What `_linear` approximates, for an fp32 input and bias."""
@@ -292,13 +289,20 @@ class Int8Layer(nn.Module):
         return self._weight(name)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        found: Iterator[Any] = super().named_parameters(*args, **kwargs)
+        found = super().named_parameters(*args, **kwargs)
         if not self._inference_weights or torch.compiler.is_compiling() or kwargs != {"recurse": False}:
             return found
         if not _runs_in(sys._getframe(1), "peft."):
             return found
-        # peft is looking for its `target_parameters`: see peft_training.py.
-        return iter([*((name, self._weight(name)) for name in self._inference_weights), *found])
+        # peft may be looking for its `target_parameters`: see peft_training.py.
+        weights: list[Any] = [(name, self._weight(name)) for name in self._inference_weights]
+        return iter([*weights, *found])
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name not in self._inference_weights:
+            super().register_parameter(name, param)
+        elif not _runs_in(sys._getframe(1), "peft."):  # peft hands a copy what it found in the original.
+            raise read_only_error(self._label(name))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -389,39 +393,3 @@ class Int8Layer(nn.Module):
         recipe = [f"{k}={v!r}" for k, v in dataclasses.asdict(self.int8_config).items() if v != default[k]]
         parts = [super().extra_repr(), *recipe, "inference=True" if self._inference_weights else ""]
         return ", ".join(filter(None, parts))
-
-
-class StandardLayer(Int8Layer):
-    """A kind that is recognised by a well-known float class, whose forward pass it replaces."""
-
-    @staticmethod
-    def _standard_classes() -> tuple[type, ...]:
-        raise NotImplementedError
-
-    @classmethod
-    def _recognises(cls, module: nn.Module) -> bool:
-        return isinstance(module, cls._standard_classes())
-
-    @classmethod
-    def _has_own_forward(cls, module_class: type) -> bool:
-        owner = next(base for base in module_class.__mro__ if "forward" in vars(base))
-        return owner not in (cls, *cls._standard_classes())
-
-    @classmethod
-    def _why_unsupported(cls, module: Any) -> str | None:
-        if cls._has_own_forward(type(module)) and not cls._int8_uses & uses_of(module, "weight"):
-            return f"{type(module).__name__} has its own forward"
-        return None
-
-    @classmethod
-    def _keeps_forward(cls, float_class: type) -> bool:
-        return cls._has_own_forward(float_class)
-
-    @property
-    def config(self) -> Int8Config:
-        """The layer's recipe. Other kinds have it only as `int8_config`: their classes may use this name."""
-        return self.int8_config
-
-    @config.setter
-    def config(self, value: Int8Config) -> None:
-        self.int8_config = value

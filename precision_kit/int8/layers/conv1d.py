@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from precision_kit._modules import imported_class
-from precision_kit.int8.layers.base import StandardLayer
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.layers.standard import StandardLayer
 from precision_kit.int8.weight_uses import Use
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_kit.int8.layers.base import StandardLayer
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.layers.standard import StandardLayer
 
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 CONVOLUTIONS = (*_PLAIN, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

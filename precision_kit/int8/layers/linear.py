@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from precision_kit import kernels
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.fast_paths import disable_fused_path
-from precision_kit.int8.layers.base import StandardLayer, checked_config
+from precision_kit.int8.layers.base import checked_config
 from precision_kit.int8.layers.registry import register
+from precision_kit.int8.layers.standard import StandardLayer
 from precision_kit.int8.weight_uses import Use
 
 

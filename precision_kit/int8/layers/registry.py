@@ -16,14 +16,16 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from precision_kit import kernels
 from precision_kit._modules import imported_class
+from precision_kit._tensors import is_dtensor
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.layers.base import DTENSOR, Int8Layer, is_plain
+from precision_kit.int8.layers.base import Int8Layer, is_plain
 from precision_kit.int8.state_dict import SUFFIXES
 
 Kind = type[Int8Layer]
 _Registered = TypeVar("_Registered", bound=Kind)
 
 _kinds: list[Kind] = []
+_cached: Any = functools.cache  # mypy takes a class of modules for unhashable.
 
 
 def register(kind: _Registered) -> _Registered:
@@ -47,8 +49,8 @@ def why_weights_are_computed(module: nn.Module, kind: Kind) -> str | None:
     return None
 
 
-@functools.cache
-def _added_attributes(kind: Kind) -> list[str]:
+@_cached
+def _added_attributes(kind: Any) -> list[str]:
     """The names that a module gains with this kind."""
     ours = [cls for cls in kind.__mro__ if issubclass(cls, Int8Layer)]
     theirs = next(cls for cls in kind.__mro__ if cls not in ours)
@@ -83,7 +85,7 @@ def why_not_convertible(module: nn.Module, kind: Kind) -> str | None:
     for weight in (getattr(module, name) for name in kind._matrix_names(module)):
         if is_lazy(weight):
             return "lazy layer that has not run yet"
-        if not (is_plain(weight) or isinstance(weight, imported_class(*DTENSOR))):
+        if not (is_plain(weight) or is_dtensor(weight)):
             return f"its weight is a {type(weight).__name__}"
         if weight.dtype not in kernels.FLOAT_DTYPES:
             return f"its weight is {weight.dtype}"
@@ -104,8 +106,8 @@ def why_not_restorable(layer: Int8Layer) -> str | None:
     return None
 
 
-@functools.cache
-def _int8_class(kind: Kind, float_class: Any) -> Any:
+@_cached
+def _int8_class(kind: Any, float_class: Any) -> Any:
     if vars(kind).get("_float_class") is float_class:
         return kind
 
