@@ -1,6 +1,7 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
 import sys
+import datetime
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,31 @@ def test_a_callback_runs_after_the_last_gradient():
     y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.tolist())))
     y.sum().backward()
     assert seen == [[3.0, 3.0]]
+
+
+def test_archive_offsets_lead_to_a_tensors_bytes(tmp_path):
+    torch.save(torch.tensor([7, 8, 9], dtype=torch.uint8), tmp_path / "a.pt")
+    with open(tmp_path / "a.pt", "rb") as file:
+        file.seek(private.archive_offsets(file)["data/0"])
+        assert file.read(3) == bytes([7, 8, 9])
+
+
+def test_a_loader_can_make_one_iterator_without_drawing():
+    loader, before = torch.utils.data.DataLoader([1, 2]), torch.get_rng_state()
+    private.make_next_iterator_without_draws(loader)
+    assert len(list(loader)) == 2 and torch.equal(torch.get_rng_state(), before)
+    assert len(list(loader)) == 2 and not torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_default_groups_store_and_timeout(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, timeout = torch.distributed.HashStore(), datetime.timedelta(seconds=7)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timeout)
+    try:
+        private.default_store().set("key", "value")
+        assert (private.default_store().get("key"), private.process_group_timeout()) == (b"value", 7)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_compiling_is_told_from_exporting():
@@ -125,3 +151,54 @@ def test_map_tensors_reaches_into_containers():
         [2],
         {"a": 3, "b": 1},
     )
+def test_a_function_is_kept_from_the_compiler():
+    inner = private.not_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 2
+
+
+def test_a_version_counts_writes():
+    x = torch.ones(2)
+    assert private.version_of(x) + 1 == private.version_of(x.add_(1))
+
+
+def test_a_callback_runs_after_those_queued_later():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 3
+    y.register_hook(lambda _: private.after_all_backward_callbacks(lambda: seen.append("ours")))
+    x.register_hook(lambda _: private.after_backward(lambda: seen.append("theirs")))
+    y.sum().backward()
+    assert seen == ["theirs", "ours"]
+
+
+def test_a_reentrant_pass_is_noticed():
+    from torch.utils.checkpoint import checkpoint
+
+    x, weight, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append(private.inside_reentrant_backward()))
+    for reentrant in (False, True):
+        checkpoint(lambda x: x * weight, x, use_reentrant=reentrant).backward()
+    assert seen == [False, True]
+
+
+def test_what_a_scheduler_looks_for(recwarn):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    private.note_step_attempt(optimizer)
+    scheduler.step()
+    assert hasattr(optimizer.step, private.SCHEDULER_MARK) and not recwarn
+
+
+def test_an_optimizers_hooks_are_found():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(print):
+            assert print in private.step_hooks(optimizer)
+    for event in ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"):
+        with getattr(optimizer, f"register_{event}_hook")(print):
+            assert private.state_dict_hooks(optimizer, event) == [print]
+
+
+# `join_config` and `fsdp_groups` need a process group: see tests/optim/test_across_ranks.py.

@@ -1,6 +1,4 @@
-"""What goes wrong with a checkpoint, and how it is put into words."""
-
-from precision_kit._files import FileError, format_names
+"""The errors of the public checkpoint functions."""
 
 
 class CheckpointError(ValueError):
@@ -11,4 +9,5 @@ class DamagedError(CheckpointError):
     """The stored bytes are not what was written, so an older checkpoint is the remedy."""
 
 
-Refusal, some = FileError, format_names
+class ChangedError(CheckpointError):
+    """The checkpoint was replaced or rewritten during the load, so a second try may work."""
