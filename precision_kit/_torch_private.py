@@ -4,6 +4,9 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, BinaryIO, TypeVar
 import sys
 import traceback
 from collections.abc import Callable, Iterator
