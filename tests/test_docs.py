@@ -35,4 +35,6 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if page.name != "index.md" and f"(docs/{page.name})" not in readme] == []
+    assert [
+        page.name for page in PAGES[1:] if page.name != "index.md" and f"(docs/{page.name})" not in readme
+    ] == []

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from precision_kit import kernels
-from precision_kit._torch_private import inside_forward_ad, inside_func_transform, is_exporting
+from precision_kit._torch_private import (
+    inside_forward_ad,
+    inside_func_transform,
+    is_exporting,
+    jit_tracing_state,
+)
+from precision_kit.int8 import onnx
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import _autocast_dtype, _refuse_transforms
 from precision_kit.int8.passes import Results
@@ -54,6 +60,8 @@ def int8_grouped_linear(
     """
     dtype = _autocast_dtype(x) or x.dtype
     if is_exporting():
+        if onnx.is_exporting_to_onnx():
+            return onnx.grouped_linear(x, weight, scale, bias, ends, input_scale, config, dtype)
         recipe = config.grad_input, config.grad_weight, config.weight_scale, config.save_int8_input
         return torch.ops.precision_kit.grouped_linear(
             x, weight, scale, bias, ends, dtype, config.rotate, *recipe, input_scale
@@ -63,6 +71,11 @@ def int8_grouped_linear(
 
 def float_grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`int8_grouped_linear` with no bias, and with all three of its products in float."""
+    if is_exporting() and onnx.is_exporting_to_onnx():
+        raise RuntimeError(
+            "An adapter on int8 experts cannot be exported to ONNX: merge it into the float model, and "
+            "convert that."
+        )
     call = _Forward(Int8Config(grad_input=False), _autocast_dtype(x) or x.dtype, int8=False)
     return _output(x, weight, None, None, ends, None, call)
 
@@ -78,6 +91,8 @@ def _output(
 ) -> Tensor:
     if inside_func_transform() or inside_forward_ad():
         _refuse_transforms(x, weight, bias)
+    if jit_tracing_state():
+        onnx.refuse_torchscript_exporter()
     tensors, backend = (x, weight, scale, bias, ends, input_scale), kernels.chosen_backend()
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         keep = weight.requires_grad and call.config.save_int8_input
@@ -89,6 +104,10 @@ def _exported_output(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, ends: Tensor, dtype: torch.dtype,
     *recipe: Any,
 ) -> Tensor:  # fmt: skip
+    if onnx.is_exporting_to_onnx():
+        raise RuntimeError(
+            "An ExportedProgram with int8 experts cannot become ONNX: give torch.onnx.export the model itself."
+        )
     config, input_scale = Int8Config(*recipe[:5]), recipe[5] if recipe[5:] else None
     return _output(x, weight, scale, bias, ends, input_scale, _Forward(config, dtype))
 

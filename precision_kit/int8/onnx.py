@@ -1,7 +1,6 @@
 """The int8 arithmetic of `kernels/reference.py` in standard ONNX operators, for `torch.onnx.export`."""
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +20,6 @@ def refuse_torchscript_exporter() -> None:
         raise RuntimeError(
             "int8 layers export to ONNX only through torch.export: call torch.onnx.export with dynamo=True."
         )
-
-
-def _op(name: str, inputs: list[Tensor], dtype: torch.dtype, shape: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(name, inputs, dtype=dtype, shape=shape).to(inputs[0].device)
 
 
 def _rotated(values: Tensor, inverse: bool = False) -> Tensor:
@@ -47,13 +42,26 @@ def _quantize(
     absmax = values.abs().amax((0, 1) if per_tensor else 1, keepdim=True)
     scale = (absmax / 127).clamp(min=MIN_SCALE)
     codes = (values * scale.reciprocal()).round().to(torch.int8)
-    # onnxruntime's ReduceMax may skip a NaN, and no code holds one. This brings it to the row's output.
+    # ONNX's ReduceMax may skip a NaN, and its Clip makes an infinity finite. This term is 0, or NaN for both.
     total = values.sum(1, keepdim=True)
-    return codes, torch.where(total.isnan(), total, scale)
+    return codes, scale + (total - total)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    return _op("MatMulInteger", [a, b.t()], torch.int32, (a.shape[0], b.shape[0]))
+    """The exact `a @ b.T`, from operands that are shifted to uint8.
+
+    On x86, onnxruntime has no fast kernel for two int8 operands, and without VNNI its kernel for one uint8
+    and one int8 operand saturates.
+    """
+    zero_point, shape = torch.full((), 128, dtype=torch.uint8, device=a.device), (a.shape[0], b.shape[0])
+    inputs = [*((codes.int() + 128).to(torch.uint8) for codes in (a, b.t())), zero_point, zero_point]
+    return torch.onnx.ops.symbolic("MatMulInteger", inputs, dtype=torch.int32, shape=shape).to(a.device)
+
+
+def _matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:
+    # One scale after the other. onnxruntime's optimizer gets wrong results from a product of the two.
+    out = product_in_pieces(a, b, MAX_INT32_TERMS, _product).float() * a_scale * b_scale
+    return out if bias is None else out + bias.float()
 
 
 def dequantize(codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype) -> Tensor:
@@ -76,8 +84,37 @@ def linear(
         if scale is None:
             weight, scale = _quantize(weight, config.rotate, config.weight_scale == "tensor")
         codes, x_scale = _quantize(x, config.rotate, False, input_scale)
-        product = product_in_pieces(codes, weight, MAX_INT32_TERMS, _product).float()
-        # One scale after the other. onnxruntime fuses a product of the two into MatMulIntegerToFloat, which
-        # takes no scale for each row of the input, and gives wrong results.
-        out = product * x_scale * scale.flatten()
-        return (out if bias is None else out + bias.float()).to(dtype)
+        return _matmul(codes, x_scale, weight, scale.flatten(), bias).to(dtype)
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    ends: Tensor,
+    input_scale: Tensor | None,
+    config: Int8Config,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`int8_grouped_linear` as one product for each group, of that group's rows alone."""
+    with torch.autocast(x.device.type, enabled=False):
+        if scale is None:
+            weight, scale = _quantize(weight.flatten(0, 1), config.rotate, config.weight_scale == "tensor")
+            scale = scale.expand(weight.shape[0], 1).flatten()
+        codes, x_scale = _quantize(x, config.rotate, False, input_scale)
+        groups = (torch.arange(x.shape[0], device=x.device)[:, None] >= ends).sum(1)
+        width, rows, outputs = weight.shape[0] // ends.shape[0], [], []
+        for group in range(ends.shape[0]):
+            own, own_bias = slice(group * width, (group + 1) * width), None if bias is None else bias[group]
+            rows.append((groups == group).nonzero().squeeze(1))
+            own_codes, own_scale = codes.index_select(0, rows[-1]), x_scale.index_select(0, rows[-1])
+            outputs.append(_matmul(own_codes, own_scale, weight[own], scale[own], own_bias))
+        out = x_scale.new_zeros(x.shape[0], width)
+        return out.index_put((torch.cat(rows),), torch.cat(outputs)).to(dtype)
+
+
+def sort_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted numbers, their order, and where each expert's end. ONNX has no `searchsorted`."""
+    experts, order = experts.sort()
+    return experts, order, (experts[:, None] <= torch.arange(count, device=experts.device)).sum(0)

@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers as tf
 from torch import nn
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import precision_kit as pk
 from tests.helpers import relative_error
@@ -67,7 +69,7 @@ def test_each_recipe_gives_pytorchs_codes(dtype, tolerance):
 
     model = Recipes(sample(64)).to(dtype).eval()
     run = exported(model, sample(2, 5).to(dtype), (0, 1), products=6)
-    assert sum(t.data_type == onnx.TensorProto.INT8 for t in run.proto.graph.initializer) >= 5
+    assert sum(len(t.raw_data) == 24 * 128 for t in run.proto.graph.initializer) >= 5  # A byte for each code.
     for shape in (1, 1), (3, 7):
         x = sample(*shape).to(dtype)
         for actual, expected in zip(run(x), model(x), strict=True):
@@ -129,6 +131,37 @@ def test_a_language_model_with_dynamic_batch_and_length():
         torch.randint(50, (3, 9)),
     )
     assert relative_error(run(ids)[0], model(ids)) < 1e-3
+
+
+class Routed(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.experts = experts
+        for weight in experts.parameters():
+            nn.init.normal_(weight, std=0.2)
+
+    def forward(self, x):
+        weights, index = x[:, :4].topk(2)
+        return self.experts(x, index, weights)
+
+
+@pytest.mark.parametrize("kind", ["calibrated", "transposed, with biases", "training"])
+def test_stacked_experts(kind):
+    sizes, x = {"hidden_size": 32, "intermediate_size": 40, "num_local_experts": 3}, torch.randn(9, 32)
+    if kind == "calibrated":
+        model = inference(Routed(MixtralExperts(tf.MixtralConfig(**sizes))), lambda model: model(x))
+    else:
+        model = Routed(GptOssExperts(tf.GptOssConfig(**sizes))).eval()
+        (pk.convert_to_int8 if kind == "training" else inference)(model)
+    run = exported(model, torch.randn(5, 32), products=6)
+    for rows in (
+        x,
+        x[:1],
+    ):  # Some tokens choose a fourth expert, which is not there. One leaves an expert idle.
+        assert relative_error(run(rows)[0], model(rows)) < 1e-3
+    if kind == "calibrated":
+        with pytest.raises(torch.onnx.OnnxExporterError, match="the model itself"):
+            torch.onnx.export(torch.export.export(model, (x,)), verbose=False)
 
 
 def test_an_exported_program_is_taken_too():

@@ -261,7 +261,8 @@ def test_a_model_that_is_float_again_saves_a_plain_folder(floats, tmp_path, name
         == load_file(floats[name][1] / "model.safetensors").keys()
     )
     assert torch.equal(output(load_cleanly(type(model), tmp_path)), output(model))
-    assert relative_error(output(model), output(type(model).from_pretrained(floats[name][1]))) < 0.02
+    for key, value in type(model).from_pretrained(floats[name][1]).state_dict().items():
+        assert relative_error(model.state_dict()[key], value) < 0.01
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])

@@ -17,6 +17,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from precision_kit import kernels
 from precision_kit._tensors import is_dtensor
+from precision_kit._torch_private import is_exporting
+from precision_kit.int8 import onnx
 from precision_kit.int8.grouped import float_grouped_linear, int8_grouped_linear, quantize_stack
 from precision_kit.int8.layers.base import Int8Layer, _runs_in
 from precision_kit.int8.layers.registry import register
@@ -150,9 +152,13 @@ class Int8Experts(Int8Layer):
         count = stored.shape[0]
 
         # One row for each token and chosen expert, sorted by expert. Rows with no expert come last.
-        experts, order = torch.where(top_k_index < 0, count, top_k_index).flatten().sort(stable=True)
-        numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        experts = torch.where(top_k_index < 0, count, top_k_index).flatten()
+        if is_exporting() and onnx.is_exporting_to_onnx():
+            experts, order, ends = onnx.sort_by_expert(experts, count)
+        else:
+            experts, order = experts.sort(stable=True)
+            numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
+            ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         # `index_select`, but with a gradient that sums each token's rows in a fixed order.
         rows = nn.functional.embedding(order // k, hidden_states)
 
