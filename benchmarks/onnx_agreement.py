@@ -48,7 +48,7 @@ def compare(name: str, model: nn.Module, example: Tensor, x: Tensor) -> None:
 
     def run() -> list[Tensor]:
         session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
-        return [torch.from_numpy(y) for y in session.run(None, {"x": x.numpy()})]
+        return [torch.from_numpy(y) for y in session.run(None, {session.get_inputs()[0].name: x.numpy()})]
 
     _, *seen = run()
     layers = zip(int8_layers(model).values(), seen[::2], seen[1::2], strict=True)
