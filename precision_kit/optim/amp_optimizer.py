@@ -18,6 +18,7 @@ from precision_kit.clipping.layout import check_layout_options
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.backward import CREATE_GRAPH
 from precision_kit.optim.engine import StepEngine
+from precision_kit.optim.frameworks import warn_if_bare
 from precision_kit.optim.interception import extra_methods
 from precision_kit.optim.join import CatchUp, check_join
 from precision_kit.optim.masters import optimizer_params
@@ -83,6 +84,7 @@ class AmpOptimizer(Optimizer, Joinable):
     param_groups = _shared("param_groups")
     state = _shared("state")
     defaults = _shared("defaults")
+    _has_stepped = False
 
     def __init__(
         self,
@@ -124,7 +126,7 @@ class AmpOptimizer(Optimizer, Joinable):
     def __getstate__(self) -> dict[str, Any]:
         """The keys are those of release 0.1.0's pickles. Gradients, and so their record, are not kept."""
         engine, stepper = self._engine, self._stepper
-        rebuilt = ("step", "_engine", "_stepper", "_weights", "_join_config")
+        rebuilt = ("step", "_engine", "_stepper", "_weights", "_join_config", "_has_stepped")
         return {
             **{key: value for key, value in vars(self).items() if key not in rebuilt and "_hooks" not in key},
             **dict(zip(("_experts", "_expert_group", "_stage_group"), stepper.layout_options, strict=True)),
@@ -231,6 +233,10 @@ class AmpOptimizer(Optimizer, Joinable):
             raise TypeError(f"master takes one parameter, got {type(param).__name__}: pass module.weight.")
         return self._engine.master_of(param)
 
+    def model_parameters(self) -> list[Tensor]:
+        """The model's parameters in the order of `param_groups`, which lists masters in their place."""
+        return [weight_of(param) for param in optimizer_params(self)]
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the wrapped optimizer. Its half-precision parameters get masters."""
         if len(self.optimizers) > 1:
@@ -242,7 +248,7 @@ class AmpOptimizer(Optimizer, Joinable):
 
     def _find_weights(self) -> None:
         """Each weight, with its mesh's device type. A compiled `autocast` cannot walk the optimizer."""
-        weights = map(weight_of, optimizer_params(self))
+        weights = self.model_parameters()
         self._weights = [(w, w.device_mesh.device_type if is_dtensor(w) else None) for w in weights]  # type: ignore[attr-defined]
 
     def autocast(self, *, cache_enabled: bool = False) -> torch.autocast:
@@ -265,10 +271,23 @@ class AmpOptimizer(Optimizer, Joinable):
         return torch.autocast(device_type, self.dtype, cache_enabled=cache_enabled)
 
     @not_compiled
-    def scale(self, loss: Tensor) -> Tensor:
-        """Return the loss times the scale, for code that calls `backward` itself, such as a pipeline."""
+    def scale(self, loss: Tensor, *, together_with: Sequence["AmpOptimizer"] = ()) -> Tensor:
+        """Return the loss times the scale, for code that calls `backward` itself, such as a pipeline.
+
+        Args:
+            loss: The loss, not yet scaled.
+            together_with: Other `AmpOptimizer`s that take gradients from this loss and step on their own.
+                They must have the same `LossScaler`.
+        """
         _check_loss(loss)
-        return self._stepper.passes.scale(loss)
+        if not all(
+            isinstance(other, AmpOptimizer) and other.scaler is self.scaler for other in together_with
+        ):
+            raise ValueError(
+                "together_with must list AmpOptimizers with this one's loss scale: build them all with "
+                "the same LossScaler as loss_scale=."
+            )
+        return self._stepper.passes.scale(loss, [other._stepper.passes for other in together_with])
 
     @not_compiled
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -290,9 +309,15 @@ class AmpOptimizer(Optimizer, Joinable):
         self._stepper.zero_grad(set_to_none)
 
     @not_compiled
-    def unscale_(self) -> None:
-        """Put the true gradients on `param_groups`, to read or edit. It is safe to repeat."""
-        self._stepper.passes.unscale(self._stepper.passes.params())
+    def unscale_(self, *, weights: bool = False) -> None:
+        """Put the true gradients on `param_groups`, to read or edit. It is safe to repeat.
+
+        Args:
+            weights: Act as `GradScaler.unscale_` does, for code that knows nothing of masters. The model's
+                half weights get the true gradients too, rounded, and edits of those count. A clip takes
+                effect at once, and an overflow skips the step even if an edit hides it. Every rank must call.
+        """
+        self._stepper.unscale(weights)
 
     @not_compiled
     def clip_grad_norm_(self, max_norm: float | None) -> Tensor:
@@ -309,6 +334,9 @@ class AmpOptimizer(Optimizer, Joinable):
         Raises:
             NonFiniteGradientsError: After 50 to 100 skipped steps in a row.
         """
+        if not self._has_stepped:
+            self._has_stepped = True
+            warn_if_bare()
         if not self._warned_of_join:
             self._warned_of_join = check_join(self, self._engine.model, self._engine, self._scalers())
         return self._stepper.step(closure)

@@ -57,18 +57,21 @@ class _ScaledLoss(torch.autograd.Function):
     """The backward pass multiplies by the scale of that time, which a step may have changed meanwhile."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, passes: "BackwardPasses") -> Tensor:
-        ctx.passes, ctx.loss = passes, _summed(loss)
-        scale = passes.coming_scale()
+    def forward(
+        ctx: Any, loss: Tensor, passes: "BackwardPasses", others: Sequence["BackwardPasses"]
+    ) -> Tensor:
+        ctx.passes, ctx.others, ctx.loss = passes, others, _summed(loss)
+        scale = passes.coming_scale(shared=bool(others))
         return loss.clone() if scale is None else loss * send(scale, loss.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.passes.refuse_if_scaled_twice(ctx.passes.in_backward)
-        ctx.passes.begin_inside_backward(ours=True)
-        gradients = ctx.passes.gradients
-        gradients.losses.append(ctx.loss)
-        return grad if gradients.scale is None else grad * send(gradients.scale, grad.device), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        for passes in (ctx.passes, *ctx.others):
+            passes.refuse_if_scaled_twice(passes.in_backward)
+            passes.begin_inside_backward(ours=True, shared=bool(ctx.others))
+            passes.gradients.losses.append(ctx.loss)
+        scale = ctx.passes.gradients.scale
+        return grad if scale is None else grad * send(scale, grad.device), None, None
 
 
 def _summed(loss: Tensor) -> Tensor:
@@ -97,26 +100,32 @@ class BackwardPasses:
         on_read = functools.partial(_if_alive, weakref.WeakMethod(self._on_master_read))
         self._watched_class = functools.cache(functools.partial(_watched_class, on_read=on_read))
         self._warned, self._can_listen = False, True
+        self._scale_updates = 0  # The scaler's count when `gradients` took their scale from it.
 
     def params(self) -> list[Tensor]:
         """The engine's parameters, with their gradients free to read."""
         self.release_masters()
         return self._engine.params()
 
-    def coming_scale(self) -> Tensor | None:
-        """The scale of the next pass, or None."""
-        if self.scaler is None or self.gradients.has_run:
+    def coming_scale(self, shared: bool) -> Tensor | None:
+        """The scale of the next pass, or None. One that is `shared` with other optimizers has the latest."""
+        if self.scaler is None or (self.gradients.has_run and not shared):
             return self.gradients.scale
         return self.scaler.scale_on(self._engine.params()[0].device)
 
     @contextlib.contextmanager
-    def _pass(self, ours: bool) -> Iterator[None]:
+    def _pass(self, ours: bool, shared: bool = False) -> Iterator[None]:
         engine, gradients, params = self._engine, self.gradients, self.params()
         first = not gradients.has_run
         with contextlib.ExitStack() as stack:
             with outside_autocast():
                 gradients.begin_backward(params, self.scaler, ours)
                 if self.scaler is not None:
+                    if first:
+                        self._scale_updates = self.scaler._updates
+                    elif shared and self._scale_updates != self.scaler._updates:
+                        self._scale_updates = self.scaler._updates  # Another optimizer has stepped meanwhile.
+                        engine.sums.multiply_(gradients.rescale(params, self.scaler))
                     stack.enter_context(marks.marking_others(engine.optimizer, engine.model, params))
                 stack.enter_context(engine.backward_pass(params, first))
             if ours and not self.scaled_a_loss:
@@ -144,11 +153,11 @@ class BackwardPasses:
                 "optimizer.backward(loss) or optimizer.scale(loss).backward(), not both."
             )
 
-    def scale(self, loss: Tensor) -> Tensor:
+    def scale(self, loss: Tensor, others: Sequence["BackwardPasses"]) -> Tensor:
         self.refuse_if_scaled_twice(getattr(loss.grad_fn, "passes", None) is self)
-        return _ScaledLoss.apply(loss if self.scaler is None else _widened(loss), self)
+        return _ScaledLoss.apply(loss if self.scaler is None else _widened(loss), self, others)
 
-    def begin_inside_backward(self, ours: bool = False) -> None:
+    def begin_inside_backward(self, ours: bool = False, shared: bool = False) -> None:
         """From a hook: begin a pass, unless one is open, and have it end with autograd's."""
         if self.in_backward or (self._open is not None and self._open() is not None):
             return
@@ -157,7 +166,7 @@ class BackwardPasses:
             self._can_listen = False
         if not ours and not self._can_listen:
             return
-        context = self._pass(ours)
+        context = self._pass(ours, shared)
 
         def end() -> None:
             self._open = None

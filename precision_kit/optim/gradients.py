@@ -9,6 +9,7 @@ from precision_kit._tensors import is_capturing, local, multiply_
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
+from precision_kit.optim.frameworks import plugin_advice
 from precision_kit.optim.marks import all_zero, gradients_of, weight_gradients
 from precision_kit.optim.masters import collect_gradients, masters_among
 from precision_kit.optim.scaler import LossScaler
@@ -29,6 +30,8 @@ class GradientState:
         scale: What its losses were multiplied by, or None.
         losses: Those of its losses that are known, detached.
         max_norm: A clip that was asked for and is yet to be applied.
+        on_weights: Whether the weights that have masters show the true gradients too.
+        first_norms: The total norm and each gradient's, when they came to be `on_weights`.
     """
 
     def __init__(self, in_pipeline: bool) -> None:
@@ -37,7 +40,8 @@ class GradientState:
 
     def reset(self) -> None:
         self.scale: Tensor | None = None
-        self.unscaled = self.has_run = False
+        self.unscaled = self.has_run = self.on_weights = False
+        self.first_norms: tuple[Tensor, Tensor] | None = None
         self.losses: list[Tensor] = []
         self.max_norm: float | None = None
         self._marked: set[int] = set()  # The ids of the weights that had a gradient at the last `mark`.
@@ -78,13 +82,13 @@ class GradientState:
         edited = masters_among(changed) if self.unscaled else changed
         if self.unscaled:  # The model's gradient is newer than the master's copy.
             collect_gradients(edited)
-            if self.scale is not None:
+            if self.scale is not None and not self.on_weights:
                 multiply_(gradients_of(edited), self.scale.reciprocal())
         if after_forward:  # DDP's forward pass can move gradients into new buckets.
             edited = [param for param in edited if not self._replaced(param)]
         # Dropping a gradient is no edit.
         may_warn = self.scale is not None and self.has_run and not (self._warned or self._in_pipeline)
-        warn = may_warn and weight_gradients(edited)
+        warn = may_warn and not self.on_weights and weight_gradients(edited)
         worth_a_read = (warn or self.max_norm is not None) and not is_capturing(params[0].device)
         if (worth_a_read or not weight_gradients(params)) and all_zero(params):
             self.max_norm, self.losses = None, []
@@ -108,7 +112,7 @@ class GradientState:
                     "The model has gradients, but optimizer.backward(loss) has not run since the last step() "
                     "or zero_grad(), so they do not carry the loss scale. Call optimizer.backward(loss) in "
                     "place of loss.backward(), or optimizer.scale(loss).backward(). In a CUDA graph, capture "
-                    "step() together with backward(). In a pipeline, pass stage_group."
+                    "step() together with backward(). In a pipeline, pass stage_group." + plugin_advice()
                 )
             self.scale = scaler.scale_on(params[0].device)  # Other ranks' gradients carry it.
         self._notice_changes(params, after_forward=False)
@@ -140,7 +144,7 @@ class GradientState:
                 weight = weight_of(master)
                 weight.grad = None if master.grad is None else master.grad.to(weight.dtype)
                 master.grad = None
-            self.unscaled = False
+            self.unscaled, self.on_weights, self.first_norms = False, False, None
         if scaler is not None and not self.has_run:  # Gradients that nobody cleared go on summing.
             self.scale = scaler.scale_on(params[0].device)
             multiply_(weight_gradients(filter(self._changed, params)), self.scale)
@@ -153,6 +157,27 @@ class GradientState:
             if self.scale is not None:
                 multiply_(gradients_of(params), self.scale.reciprocal())
             self.unscaled = True
+        self.mark(params)
+
+    @torch.no_grad()
+    def rescale(self, params: Sequence[Tensor], scaler: LossScaler) -> Tensor:
+        """Bring the scaled gradients to the scaler's present scale. Returns what they were multiplied by."""
+        scale = scaler.scale_on(params[0].device)
+        factor = scale if self.scale is None else scale / self.scale
+        multiply_(weight_gradients(params), factor)
+        self.scale = scale
+        return factor
+
+    @torch.no_grad()
+    def copy_to_weights(self, params: Sequence[Tensor]) -> None:
+        """Round the masters' true gradients into their weights'."""
+        for master in masters_among(params):
+            weight = weight_of(master)
+            if master.grad is None or weight.grad is None:
+                weight.grad = None if master.grad is None else master.grad.to(weight.dtype)
+            else:
+                weight.grad.copy_(master.grad)
+        self.on_weights = True
         self.mark(params)
 
     @torch.no_grad()

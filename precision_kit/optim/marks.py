@@ -117,10 +117,12 @@ def marking_others(optimizer: Optimizer, model: nn.Module | None, own: Sequence[
     others = {id(weight): weight for weight in map(weight_of, params) if weight.requires_grad}
     for param in own:
         others.pop(id(weight_of(param)), None)
-    before = [(weight, _versions(weight)) for weight in others.values()]
+    before = [(weight, _versions(weight), getattr(weight.grad, _MARK, None)) for weight in others.values()]
     try:
         yield
     finally:
-        mark(
-            gradients_of(weight for weight, versions in before if _versions(weight) != versions), scaled=True
-        )
+        for weight, versions, old in before:
+            new = getattr(weight.grad, _MARK, None)
+            claimed = new is not None and new is not old  # By an optimizer that shares this pass.
+            if _versions(weight) != versions and not claimed:
+                mark(gradients_of([weight]), scaled=True)

@@ -34,7 +34,7 @@ class LossScaler:
 
     # Who has stepped in this round, and the scale, the count and the overflow flag that it began with.
     _round: tuple[set[int], Tensor, Tensor, Tensor] | None = None
-    _users = 0
+    _users = _updates = 0
 
     def __init__(
         self,
@@ -76,7 +76,9 @@ class LossScaler:
         return self._scale.clone()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_round", "_users")}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_round", "_users", "_updates")
+        }
 
     def _add_user(self) -> None:
         self._users += 1
@@ -97,6 +99,7 @@ class LossScaler:
 
     def update(self, overflowed: Tensor | bool) -> None:
         """Count one step. `AmpOptimizer.step` calls this."""
+        self._updates += 1
         if isinstance(overflowed, Tensor):
             self._move_to(overflowed.device)
             found_inf = overflowed.bool().float()
@@ -136,7 +139,7 @@ class LossScaler:
         scale = check_number("scale", state["scale"], lambda x: x >= 0, "a number that is not negative")
         clean_steps = _check_count("_growth_tracker", state.get("_growth_tracker", 0), 0)
         checked = LossScaler(settings["min_scale"], **settings)
-        vars(self).update(checked._settings(), _round=None)
+        vars(self).update(checked._settings(), _round=None, _updates=self._updates + 1)
         # In place, because a CUDA graph may hold these tensors.
         self._scale.fill_(min(max(scale, self.min_scale), self.max_scale))
         self._clean_steps.fill_(min(clean_steps, self.growth_interval - 1))

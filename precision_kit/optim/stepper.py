@@ -17,6 +17,7 @@ from precision_kit.distributed import all_gather
 from precision_kit.optim import masters
 from precision_kit.optim.backward import BackwardPasses
 from precision_kit.optim.engine import StepEngine, evaluates_once
+from precision_kit.optim.frameworks import plugin_advice
 from precision_kit.optim.interception import extra_methods, intercept
 from precision_kit.optim.marks import gradients_of
 from precision_kit.optim.scaler import LossScaler
@@ -121,8 +122,26 @@ class Stepper:
         norm, _ = self._measure(params, self.layout(params))
         gradients.max_norm = min(filter(None, (limit, gradients.max_norm)), default=None)
         gradients.mark(params)
+        if gradients.on_weights:
+            self._clip_and_show(params, norm)
         self.passes.watch_masters(params)
         return norm
+
+    def unscale(self, on_weights: bool) -> None:
+        params, gradients = self.passes.params(), self._gradients
+        self.passes.unscale(params)
+        if on_weights:
+            norm = None
+            if not gradients.on_weights:
+                norm, _ = gradients.first_norms = self._measure(params, self.layout(params))
+            self._clip_and_show(params, norm)
+
+    def _clip_and_show(self, params: Sequence[Tensor], norm: Tensor | None) -> None:
+        """Apply any pending clip to the true gradients, and copy them to the weights."""
+        limit, self._gradients.max_norm = self._gradients.max_norm, None
+        if limit is not None and norm is not None:
+            multiply_(gradients_of(params), clip_factor(norm, limit))
+        self._gradients.copy_to_weights(params)
 
     @property
     def _limit(self) -> float | None:
@@ -181,6 +200,10 @@ class Stepper:
             return 0
         plan = engine.plan(params[0].device, self._gradients.unscaled)
         norm, norms = self._measure(params, layout)
+        if (first := self._gradients.first_norms) is not None:  # Clipping by value turns inf into a number.
+            finite = first[0].isfinite()
+            norm = norm.where(finite, first[0])
+            norms = norms.where(finite, first[1]) if norms.shape == first[1].shape else norms
         skipped = self._record(norm, norms)
         in_a_row = None if all(update.skips_on_device for update, _ in plan) else int(engine.skips.in_a_row)
         if not in_a_row:
@@ -222,7 +245,7 @@ class Stepper:
         if closure is not None and self.passes.scaler is not None:
             raise ValueError(
                 "step(closure) cannot be used with loss scaling. Call optimizer.backward(loss) and then "
-                "step(), or turn scaling off with dtype=torch.bfloat16 or loss_scale=1."
+                "step(), or turn scaling off with dtype=torch.bfloat16 or loss_scale=1." + plugin_advice()
             )
         params, loss, in_a_row = self.passes.params(), None, None
         if closure is not None and self._needs_closure():

@@ -3,3 +3,6 @@
 from precision_kit.integrations._extras import require_extra
 
 require_extra("transformers", "accelerate")
+
+from precision_kit.integrations.transformers.trainer import AmpTrainer as AmpTrainer
+from precision_kit.integrations.transformers.trainer import AmpTrainerMixin as AmpTrainerMixin

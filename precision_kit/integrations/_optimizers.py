@@ -1,0 +1,147 @@
+"""What the training frameworks share: the `AmpOptimizer`s of one run, and clipping for them."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_kit import AmpOptimizer, clip_grad_norm_
+
+_OPTIONS = [p.name for p in inspect.signature(AmpOptimizer).parameters.values() if p.kind is p.KEYWORD_ONLY]
+_LAYOUT_OPTIONS = ("experts", "expert_group", "stage_group")
+
+
+def refuse_engine(name: str, setting: str) -> ValueError:
+    """The error for a parallel engine that runs, or saves, the optimizer by itself."""
+    return ValueError(
+        f"{name} manages the optimizer itself, so it cannot be used with AmpOptimizer's loss scale and fp32 "
+        f"masters. Remove {setting} to train with DDP, or use the framework's own mixed precision."
+    )
+
+
+class AmpOptimizers:
+    """Wraps a run's optimizers, with one loss scale for all: a framework's `backward` names none of them.
+
+    Args:
+        options: `AmpOptimizer`'s keyword arguments.
+        default_dtype: The `dtype`, if `options` has none.
+
+    Attributes:
+        members: The wrappers that are in use.
+    """
+
+    def __init__(self, options: Mapping[str, Any] | None, default_dtype: torch.dtype = torch.float16) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise TypeError(
+                f"amp must be a dict of AmpOptimizer's keyword arguments, got {options!r}: "
+                "write amp={'dtype': torch.bfloat16}, for example."
+            )
+        self.options = dict(options or {})
+        if unknown := [name for name in self.options if name not in _OPTIONS]:
+            raise TypeError(f"AmpOptimizer has no option {unknown[0]!r}: use {', '.join(_OPTIONS)}.")
+        self.dtype = self.options.pop("dtype", default_dtype)
+        if self.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            error = ValueError if isinstance(self.dtype, torch.dtype) else TypeError
+            raise error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {self.dtype!r}.")
+        self.members: list[AmpOptimizer] = []
+
+    def wrap(self, optimizer: Optimizer, model: nn.Module | None) -> AmpOptimizer:
+        """Add a plain optimizer, or one that the user has wrapped, and return its wrapper."""
+        if (known := self.find(optimizer)) is not None:
+            return known
+        if isinstance(optimizer, AmpOptimizer):
+            self._check_wrapped(optimizer)
+            self._check_separate(optimizer.model_parameters())
+        else:
+            self._check_separate(_params(optimizer))
+            shared = {"loss_scale": self.members[0].scaler or 1} if self.members else {}
+            optimizer = AmpOptimizer(optimizer, model, dtype=self.dtype, **{**self.options, **shared})
+        self.members.append(optimizer)
+        return optimizer
+
+    def find(self, optimizer: object) -> AmpOptimizer | None:
+        """The member that is, or wraps, this optimizer."""
+        return next((each for each in self.members if optimizer in (each, *each.optimizers)), None)
+
+    def _check_wrapped(self, optimizer: AmpOptimizer) -> None:
+        if optimizer.dtype != self.dtype:
+            raise ValueError(
+                f"This AmpOptimizer has dtype={optimizer.dtype}, but the forward pass is set to "
+                f"{self.dtype}. Give both the same dtype, or pass the plain optimizer."
+            )
+        if self.options:
+            raise ValueError(
+                f"{next(iter(self.options))} cannot be set for an optimizer that is already an AmpOptimizer. "
+                "Pass the option to that AmpOptimizer only, or pass the plain optimizer."
+            )
+        if self.members and optimizer.scaler is not self.members[0].scaler:
+            raise ValueError(
+                "These AmpOptimizers have different loss scales, but one backward pass serves them all. Give "
+                "them one LossScaler as loss_scale=, or pass the plain optimizers."
+            )
+
+    def _check_separate(self, weights: Iterable[Tensor]) -> None:
+        if {weight for member in self.members for weight in member.model_parameters()}.intersection(weights):
+            raise ValueError(
+                "Two optimizers list the same parameter, so its gradient would be unscaled twice. Give the "
+                "shared parameters a third optimizer, and step that one with each of the others."
+            )
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The scaled loss, whose backward pass may reach the parameters of any member."""
+        members = self.members
+        if len(members) > 1:  # One that is frozen for now keeps its sums and its scale.
+            members = [m for m in members if any(w.requires_grad for w in m.model_parameters())] or members
+        return members[0].scale(loss, together_with=members[1:]) if members else loss
+
+    def _unscale(self, params: Iterable[Tensor]) -> tuple[list[AmpOptimizer], list[Tensor]]:
+        """Unscale the members that update any of `params`, which are weights or masters.
+
+        Returns:
+            Those members, and the tensors whose `.grad` the step will use: masters, where there are any.
+        """
+        places: dict[Tensor, tuple[AmpOptimizer, Tensor]] = {}
+        for member in self.members:
+            for weight, param in zip(member.model_parameters(), _params(member), strict=True):
+                places[weight] = places[param] = member, param
+        params = list(params)
+        others = [param for param in params if param not in places and param.grad is not None]
+        if others and self.members and self.members[0].scaler is not None:
+            raise ValueError(
+                "Some of the parameters to clip belong to no optimizer of this run, so their gradients keep "
+                "the loss scale. Freeze them with requires_grad_(False), or prepare their optimizer too."
+            )
+        found = [places[param] for param in params if param in places]
+        used = list(dict.fromkeys(member for member, _ in found))
+        _show(used)
+        return used, list(dict.fromkeys([*(param for _, param in found), *others]))
+
+    def clip_by_norm(self, params: Iterable[Tensor], max_norm: float | None, norm_type: float = 2) -> Tensor:
+        """Clip at once, so that the model shows the clipped gradients. Returns the true norm."""
+        used, holders = self._unscale(params)
+        if len(used) == 1 and norm_type == 2 and set(holders) == set(_params(used[0])):
+            return used[0].clip_grad_norm_(max_norm)
+        layout = {name: self.options[name] for name in _LAYOUT_OPTIONS if name in self.options}
+        norm = clip_grad_norm_(holders, max_norm, norm_type=norm_type, **layout)
+        _show(used)
+        return norm
+
+    def clip_by_value(self, params: Iterable[Tensor], limit: float) -> None:
+        """Clamp the true gradients. A step that had overflowed is still skipped."""
+        used, holders = self._unscale(params)
+        if any(holder.grad is not None for holder in holders):
+            nn.utils.clip_grad_value_(holders, limit)
+        _show(used)
+
+
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _show(members: Sequence[AmpOptimizer]) -> None:
+    """Put the true gradients, as they are now, on the masters and on the model."""
+    for member in members:
+        member.unscale_(weights=True)

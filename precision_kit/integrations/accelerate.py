@@ -1,0 +1,195 @@
+"""`AmpOptimizer` in Hugging Face accelerate."""
+
+from precision_kit.integrations._extras import require_extra
+
+require_extra("accelerate")
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import AutocastKwargs, DistributedType, parse_flag_from_env
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine
+
+__all__ = ["AmpAccelerator"]
+
+# Each engine's name, and the argument and the variable of `accelerate launch` that turn it on.
+_ENGINES = {
+    DistributedType.DEEPSPEED: ("DeepSpeed", "deepspeed_plugin", "ACCELERATE_USE_DEEPSPEED"),
+    DistributedType.FSDP: ("accelerate's FSDP", "fsdp_plugin", "ACCELERATE_USE_FSDP"),
+    DistributedType.MEGATRON_LM: ("Megatron-LM", "megatron_lm_plugin", "ACCELERATE_USE_MEGATRON_LM"),
+}
+
+
+def _optimizers_for(amp: Mapping[str, Any] | None, mixed_precision: str, setting: str) -> AmpOptimizers:
+    """Reconcile `amp` with accelerate's `mixed_precision`, which the user turned on with `setting`."""
+    if mixed_precision not in ("no", "bf16"):
+        own = "GradScaler, and the loss would be scaled twice" if mixed_precision == "fp16" else "autocast"
+        raise ValueError(
+            f"{setting} turns on the framework's own {own}. Remove it: the precision is set by "
+            "amp={'dtype': ...}, and is torch.float16 by default."
+        )
+    optimizers = AmpOptimizers(amp, torch.bfloat16 if mixed_precision == "bf16" else torch.float16)
+    if mixed_precision == "bf16" and optimizers.dtype != torch.bfloat16:
+        raise ValueError(
+            f"{setting} conflicts with amp={{'dtype': {optimizers.dtype}}}: turn one of them off."
+        )
+    return optimizers
+
+
+@dataclasses.dataclass
+class _Autocast(AutocastKwargs):
+    """accelerate passes these fields to `torch.autocast`, round each prepared model's `forward`."""
+
+    dtype: torch.dtype | None = None
+
+
+class _PreparedOptimizer(AcceleratedOptimizer):
+    """What `prepare` returns for an optimizer. Its `optimizer` is the `AmpOptimizer`."""
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.optimizer.step_was_skipped
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        super().step(closure)  # This frame tells AmpOptimizer that it is not bare.
+
+
+class AmpAccelerator(Accelerator):
+    """An `Accelerator` whose `prepare` wraps each optimizer in an `AmpOptimizer`. They share a loss scale.
+
+    Args:
+        *args, **kwargs: `Accelerator`'s.
+        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 under `mixed_precision="bf16"`.
+
+    Raises:
+        ValueError: For `mixed_precision="fp16"` or "fp8", DeepSpeed, FSDP and Megatron-LM.
+
+    Example:
+        >>> accelerator = AmpAccelerator(amp={"max_grad_norm": 1.0})
+        >>> model = torch.nn.Linear(4, 1).half()
+        >>> model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        >>> accelerator.backward(model(torch.ones(4, device=accelerator.device)).square().mean())
+        >>> optimizer.step()
+    """
+
+    def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        # The checks come first, because accelerate keeps its settings for the life of the process.
+        given = inspect.signature(Accelerator).bind(*args, **kwargs).arguments
+        for name, argument, variable in _ENGINES.values():
+            if given.get(argument) or given.get(f"{argument}s") or parse_flag_from_env(variable):
+                raise refuse_engine(name, f"{argument} (or that option of accelerate launch)")
+        precision = str(given.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+        _optimizers_for(amp, precision, f"mixed_precision={precision!r}")
+        super().__init__(*args, **kwargs)
+        self._use(_optimizers_for(amp, self.mixed_precision, f"mixed_precision={self.mixed_precision!r}"))
+
+    def _use(self, optimizers: AmpOptimizers) -> None:
+        """All that this class adds to a built `Accelerator`."""
+        if self.distributed_type in _ENGINES:
+            name, argument, _ = _ENGINES[self.distributed_type]
+            raise refuse_engine(name, f"{argument} (or that option of accelerate launch)")
+        if self.scaler_handler is not None:
+            raise ValueError(
+                "GradScalerKwargs sets up a GradScaler, which is not used here. Pass its settings as "
+                "amp={'loss_scale': pk.LossScaler(...)}."
+            )
+        self._amp = optimizers
+        self._known_models: list[nn.Module] = []
+        self.native_amp = optimizers.dtype != torch.float32
+        self.autocast_handler = self._with_dtype(self.autocast_handler)
+
+    def _with_dtype(self, handler: AutocastKwargs | None) -> _Autocast:
+        handler = handler or AutocastKwargs()
+        dtype = None if self.mixed_precision == "bf16" else self._amp.dtype  # accelerate passes bf16 itself.
+        return _Autocast(handler.enabled, bool(handler.cache_enabled), dtype)
+
+    @contextlib.contextmanager
+    def autocast(self, autocast_handler: AutocastKwargs | None = None) -> Iterator[None]:
+        """A context for work outside the prepared models, such as a loss, in `amp`'s dtype."""
+        with super().autocast(self._with_dtype(autocast_handler or self.autocast_handler)):
+            yield
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Accelerator.prepare`. The `optimizer` of each returned optimizer is its `AmpOptimizer`."""
+        self._remember(arg for arg in args if isinstance(arg, nn.Module))
+        return super().prepare(*args, **kwargs)
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        self._remember([model])
+        return super().prepare_model(model, *args, **kwargs)
+
+    def _remember(self, models: Iterable[nn.Module]) -> None:
+        self._known_models += [model for model in models if model not in self._known_models]
+
+    def _model_of(self, optimizer: Optimizer) -> nn.Module | None:
+        """What the optimizer trains, for the names in messages and for the BatchNorm guard."""
+        own = {param for group in optimizer.param_groups for param in group["params"]}
+        models = [model for model in self._known_models if not own.isdisjoint(model.parameters())]
+        return nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if isinstance(optimizer, _PreparedOptimizer):  # Again, after `free_memory`.
+            if optimizer.optimizer not in self._amp.members:
+                self._amp.members.append(optimizer.optimizer)
+            return super().prepare_optimizer(optimizer, device_placement)
+        if isinstance(optimizer, AcceleratedOptimizer):
+            raise ValueError("This optimizer was prepared by another Accelerator: pass the plain one.")
+        if hasattr(optimizer, "fused_backward"):
+            raise ValueError(
+                f"{type(optimizer).__name__} updates the weights during the backward pass, before their "
+                "gradients can be unscaled or checked. Use an optimizer that updates in step()."
+            )
+        model = self._model_of(optimizer)
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        prepared.optimizer, prepared.__class__ = self._amp.wrap(optimizer, model), _PreparedOptimizer
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        """As `Accelerator.prepare_scheduler`. It waits when its own optimizer has skipped a step."""
+        prepared = super().prepare_scheduler(scheduler)
+        own = self._amp.find(getattr(prepared.scheduler, "optimizer", None))
+        prepared.optimizers = [o for o in prepared.optimizers if o.optimizer is own] or prepared.optimizers
+        return prepared
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._amp.members, self._known_models = [], []
+        return super().free_memory(*objects)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As `Accelerator.backward`, with the loss scale. Micro-batches sum in fp32."""
+        with torch.autocast(loss.device.type, enabled=False):
+            super().backward(self._amp.scale(loss), **kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Put the true gradients on the model, to read or edit, for one optimizer, a list or all."""
+        chosen = self._amp.members if optimizer is None else optimizer
+        for each in chosen if isinstance(chosen, list | tuple) else [chosen]:
+            member = self._amp.find(each.optimizer if isinstance(each, AcceleratedOptimizer) else each)
+            if member is None:
+                raise ValueError(f"This {type(each).__name__} has not been prepared: pass it to prepare().")
+            member.unscale_(weights=True)
+
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """Unscale, clip, and return the true norm. `amp={"max_grad_norm": ...}` clips at less cost."""
+        return self._amp.clip_by_norm(_listed(parameters), max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        """Unscale and clamp. A step that had overflowed is still skipped."""
+        self._amp.clip_by_value(_listed(parameters), clip_value)
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)

@@ -1,0 +1,187 @@
+"""`AmpOptimizer` in Lightning's `Trainer`."""
+
+from precision_kit.integrations._extras import require_extra
+
+require_extra("lightning")
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_kit import AmpOptimizer
+from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine
+
+__all__ = ["AmpPrecision"]
+
+_NAMES: dict[torch.dtype, Any] = {
+    torch.float16: "16-mixed",
+    torch.bfloat16: "bf16-mixed",
+    torch.float32: "32-true",
+}
+_TOGGLES = ("toggle_optimizer", "untoggle_optimizer")
+
+
+def _toggle_weights(module: LightningModule, name: str, optimizer: Optimizer) -> None:
+    """Lightning freezes what `param_groups` lists. So for this call they list weights, and not masters."""
+    originals = []
+    for each in module.trainer.optimizers:
+        if isinstance(each, AmpOptimizer):
+            weights = iter(each.model_parameters())
+            for group in each.param_groups:
+                originals.append((group, group["params"]))
+                group["params"] = [next(weights) for _ in group["params"]]
+    try:
+        getattr(type(module), name)(module, optimizer)
+    finally:
+        for group, params in originals:
+            group["params"] = params
+
+
+def _looks_at_gradients(module: LightningModule) -> bool:
+    """Whether the user's code runs between the backward pass and the step."""
+    hooked = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]
+    return is_overridden("configure_gradient_clipping", module) or any(
+        is_overridden("on_before_optimizer_step", each) for each in hooked
+    )
+
+
+def _needs_closure(optimizer: AmpOptimizer) -> bool:
+    closures = (inspect.signature(each.step).parameters.get("closure") for each in optimizer.optimizers)
+    return any(closure is not None and closure.default is closure.empty for closure in closures)
+
+
+class AmpPrecision(Precision):
+    """A precision plugin that wraps each optimizer in an `AmpOptimizer`. They share one loss scale.
+
+    It does not cast the weights: call `half()` or `bfloat16()` on the module to train those with masters.
+
+    Args:
+        **amp: `AmpOptimizer`'s keyword arguments.
+
+    Example:
+        >>> plugin = AmpPrecision(dtype=torch.bfloat16)
+        >>> lightning.Trainer(plugins=[plugin], gradient_clip_val=1.0).fit(module, loader)  # doctest: +SKIP
+    """
+
+    def __init__(self, **amp: Any) -> None:
+        self._amp = AmpOptimizers(amp)
+        self.precision = _NAMES[self._amp.dtype]
+        self._device_type = "cpu"
+        self._module: LightningModule | None = None
+        self._clip_in_step = False
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """The first hook of a run: refuses what conflicts, and leaves the module's dtype alone."""
+        if not isinstance(module, LightningModule):
+            raise TypeError(
+                "AmpPrecision is a plugin for Lightning's Trainer. With Fabric, leave precision at its "
+                "default and call an AmpOptimizer's autocast() and scale() yourself."
+            )
+        trainer = module.trainer
+        if isinstance(trainer.strategy, DeepSpeedStrategy | ModelParallelStrategy):
+            raise refuse_engine(type(trainer.strategy).__name__, "strategy= from the Trainer")
+        half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
+        finetunes = any(isinstance(each, BaseFinetuning) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        if half and finetunes and self._amp.options.get("master_weights") is not False:
+            raise ValueError(
+                "A finetuning callback looks up the optimizer's parameters in the module, where fp32 masters "
+                "are not. Keep the weights in fp32, or unfreeze layers in on_train_epoch_start."
+            )
+        self._device_type, self._module = trainer.strategy.root_device.type, module
+        return module
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        self._amp.members = [member for member in self._amp.members if member in optimizers]
+        # If `configure_optimizers` returns None, Lightning makes one without groups.
+        wrapped = [self._amp.wrap(each, self._module) if each.param_groups else each for each in optimizers]
+        if self._module is not None and len(wrapped) > 1:
+            for name in _TOGGLES:
+                setattr(self._module, name, functools.partial(_toggle_weights, self._module, name))
+        return model, wrapped, lr_schedulers
+
+    def teardown(self) -> None:
+        if self._module is not None:
+            for name in _TOGGLES:
+                vars(self._module).pop(name, None)
+
+    def _follow_optimizers(self, module: LightningModule) -> None:
+        """`strategy.setup_optimizers`, called during a run, replaces the optimizers without `connect`."""
+        if [each for each in module.trainer.optimizers if each.param_groups] != self._amp.members:
+            module.trainer.strategy.setup_precision_plugin()
+
+    def _wrapper_of(self, optimizer: Any) -> AmpOptimizer | None:
+        return self._amp.find(optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer)
+
+    def forward_context(self) -> contextlib.AbstractContextManager:
+        if self._amp.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device_type, self._amp.dtype, cache_enabled=False)
+
+    def backward(  # type: ignore[override]
+        self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._follow_optimizers(model)
+        with torch.autocast(self._device_type, enabled=False):  # `manual_backward` runs inside the step's.
+            super().backward(self._amp.scale(tensor), model, optimizer, *args, **kwargs)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        self._follow_optimizers(model)
+        if (wrapper := self._wrapper_of(optimizer)) is None:
+            if optimizer.param_groups:
+                raise ValueError(
+                    f"This {type(optimizer).__name__} is not among trainer.optimizers, so its gradients "
+                    "would stay scaled. Return it from configure_optimizers."
+                )
+            return super().optimizer_step(optimizer, model, closure, **kwargs)
+
+        def evaluate() -> Any:
+            result = closure()
+            if watched := _looks_at_gradients(model):
+                wrapper.unscale_(weights=True)
+            self._clip_in_step = not watched  # The step clips for free, but nobody could see the result.
+            try:
+                self._after_closure(model, wrapper)
+            finally:
+                self._clip_in_step = False
+            return result
+
+        if _needs_closure(wrapper):
+            return wrapper.step(evaluate, **kwargs)
+        result = evaluate()
+        wrapper.step(**kwargs)
+        return result
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        """Put this optimizer's true gradients on the module, to read or edit in manual optimization."""
+        if (wrapper := self._wrapper_of(optimizer)) is not None:
+            wrapper.unscale_(weights=True)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if (wrapper := self._wrapper_of(optimizer)) is None:
+            super().clip_grad_by_norm(optimizer, clip_val)
+        elif self._clip_in_step:
+            wrapper.clip_grad_norm_(clip_val)
+        else:
+            self._amp.clip_by_norm(wrapper.model_parameters(), clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        if (wrapper := self._wrapper_of(optimizer)) is None:
+            super().clip_grad_by_value(optimizer, clip_val)
+        else:
+            self._amp.clip_by_value(wrapper.model_parameters(), clip_val)

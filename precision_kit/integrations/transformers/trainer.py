@@ -1,0 +1,102 @@
+"""`AmpOptimizer` in transformers' `Trainer`."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+
+from precision_kit.integrations._optimizers import refuse_engine
+from precision_kit.integrations.accelerate import AmpAccelerator, _optimizers_for
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+def _looks_at_gradients(callback: TrainerCallback) -> bool:
+    hook = callback.on_pre_optimizer_step
+    return getattr(hook, "__func__", hook) is not TrainerCallback.on_pre_optimizer_step
+
+
+class AmpTrainerMixin(_Base):
+    """Makes a subclass of `Trainer` train through an `AmpOptimizer`. List it before that subclass.
+
+    Args:
+        *args, **kwargs: The trainer's.
+        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`.
+
+    Raises:
+        ValueError: For `fp16=True`, DeepSpeed, FSDP, and optimizers that update in the backward pass.
+
+    Example:
+        >>> class AmpSeq2SeqTrainer(AmpTrainerMixin, transformers.Seq2SeqTrainer):  # doctest: +SKIP
+        ...     pass
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(AmpTrainerMixin)]:
+            raise TypeError(
+                f"{cls.__name__} lists AmpTrainerMixin after its trainer, where it would have no effect. "
+                "List it first."
+            )
+
+    def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._amp_options = amp
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, precision = self.args, self.args.mixed_precision
+        if args.deepspeed_plugin is not None:
+            raise refuse_engine("DeepSpeed", "deepspeed from the training arguments")
+        if args.fsdp:
+            raise refuse_engine("The Trainer's FSDP", "fsdp from the training arguments")
+        if args.optim.endswith(("lomo", "layerwise")):
+            raise ValueError(
+                f"optim={args.optim.value!r} updates the weights during the backward pass, before their "
+                "gradients can be unscaled or checked. Use an optimizer that updates in step()."
+            )
+        setting = f"{precision}=True" if args.fp16 or args.bf16 else f"--mixed_precision={precision}"
+        optimizers = _optimizers_for(self._amp_options, precision, setting)
+        if optimizers.options.get("max_grad_norm") is not None:
+            raise ValueError(
+                f"The Trainer clips by its own max_grad_norm, now {args.max_grad_norm}: set that in the "
+                "training arguments, and remove it from amp."
+            )
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = AmpAccelerator  # The Trainer has no say in its accelerator's class.
+        self.accelerator._use(optimizers)
+
+    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager:
+        if self.args.n_gpu > 1:  # Under DataParallel the model is not prepared, and so has no autocast.
+            return self.accelerator.autocast()
+        return super().autocast_smart_context_manager(*args, **kwargs)
+
+    # Without the next two, the Trainer would call the accelerator's slower clip, or on mixed meshes its own.
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return self._clip(model, self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return self._clip(model, None) if grad_norm is None else grad_norm
+
+    def _clip(self, model: nn.Module, max_norm: float | None) -> Tensor:
+        """Leave the clip to the step, which does it for free, unless somebody could see the difference."""
+        optimizer = self.optimizer.optimizer  # type: ignore[union-attr]
+        with_gradients = {weight for weight in model.parameters() if weight.requires_grad}
+        watched = any(map(_looks_at_gradients, self.callback_handler.callbacks))
+        if watched or not with_gradients.issubset(optimizer.model_parameters()):
+            return self.accelerator.clip_grad_norm_(model.parameters(), max_norm)
+        return optimizer.clip_grad_norm_(max_norm)
+
+
+class AmpTrainer(AmpTrainerMixin, Trainer):
+    """A `Trainer` with `AmpOptimizer`'s autocast, loss scale and fp32 masters. See `AmpTrainerMixin`.
+
+    Example:
+        >>> trainer = AmpTrainer(model.half(), TrainingArguments("out"), train_dataset=data)  # doctest: +SKIP
+        >>> trainer.train()  # doctest: +SKIP
+    """

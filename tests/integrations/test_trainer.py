@@ -1,0 +1,178 @@
+import math
+
+import pytest
+import torch
+import transformers
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import precision_kit as pk
+from precision_kit.integrations.transformers import AmpTrainer, AmpTrainerMixin
+from tests.integrations import runs
+
+pytestmark = pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
+
+SETTINGS = {
+    "use_cpu": True,
+    "report_to": "none",
+    "disable_tqdm": True,
+    "max_steps": runs.STEPS,
+    "per_device_train_batch_size": runs.BATCH,
+    "gradient_accumulation_steps": runs.MICRO_BATCHES,
+    "train_sampling_strategy": "sequential",
+    "learning_rate": runs.LR,
+    "max_grad_norm": runs.MAX_NORM,
+    "optim": "adamw_torch",
+    "logging_steps": 1,
+    "save_steps": runs.SAVED_AT,
+}
+
+
+def build(folder, case="fp16", kind=AmpTrainer, settings=(), **options):
+    options = {
+        "model": runs.llama(case),
+        **({"amp": runs.amp(case)} if kind is AmpTrainer else {}),
+        **options,
+    }
+    arguments = TrainingArguments(str(folder), **{**SETTINGS, **dict(settings)})
+    trainer = kind(args=arguments, train_dataset=runs.samples(pk.get_world_size()), **options)
+    trainer.model_accepts_loss_kwargs = False  # A mean of micro-batches, as in the plain loop, not of tokens.
+    return trainer
+
+
+def train(trainer, **options):
+    trainer.train(**options)
+    norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+    return runs.outcome(trainer.model, trainer.optimizer.optimizer), norms
+
+
+def check_run(folder, case):
+    expected, norms = runs.plain_loop(case)
+    actual, logged = train(build(folder, case))
+    runs.assert_identical(actual, expected)
+    runs.assert_same_norms(logged, norms)
+    checkpoint = str(folder / f"checkpoint-{runs.SAVED_AT}")
+    resumed = build(folder / "again", case)
+    resumed.accelerator.wait_for_everyone()
+    runs.assert_identical(train(resumed, resume_from_checkpoint=checkpoint)[0], expected)
+    return actual
+
+
+@pytest.mark.parametrize("case", runs.CASES)
+def test_a_run_and_its_resumption_end_where_the_plain_loop_does(case, tmp_path):
+    check_run(tmp_path, case)
+
+
+def test_in_fp32_it_is_the_plain_trainer(tmp_path):
+    trainers = [build(tmp_path, "fp32", Trainer), build(tmp_path, "fp32", amp={"dtype": torch.float32})]
+    for trainer in trainers:
+        trainer.model_accepts_loss_kwargs, trainer.train_dataset = True, runs.samples()[12:]
+        trainer.train()
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers))
+
+
+def test_the_clip_is_left_to_the_step(tmp_path, monkeypatch):
+    monkeypatch.delattr(pk.AmpOptimizer, "unscale_")
+    runs.assert_identical(train(build(tmp_path))[0], runs.plain_loop()[0])
+    _, norms = train(build(tmp_path, settings={"max_grad_norm": 0, "max_steps": 1}))
+    runs.assert_same_norms(norms, runs.plain_loop()[1][:1])
+
+
+def test_a_callback_sees_clipped_true_gradients(tmp_path):
+    seen = []
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            seen.append(
+                torch.cat([weight.grad.flatten() for weight in model.parameters()]).double().norm().item()
+            )
+
+    actual, _ = train(build(tmp_path, callbacks=[Watch()]))
+    runs.assert_identical(actual, runs.plain_loop(clip="at once")[0])
+    assert not math.isfinite(seen.pop(runs.OVERFLOW_AT))
+    assert seen == pytest.approx([runs.MAX_NORM] * (runs.STEPS - 1), rel=1e-3)
+
+
+def test_evaluation_runs_under_autocast_and_the_best_model_comes_back(tmp_path):
+    data = runs.samples()[:2]
+    settings = {"eval_strategy": "steps", "eval_steps": runs.SAVED_AT, "load_best_model_at_end": True}
+    trainer = build(tmp_path, "fp32", settings=settings, eval_dataset=data)
+    ids = torch.stack([sample["input_ids"] for sample in data])
+    with torch.autocast("cpu", torch.float16), torch.no_grad():
+        expected = runs.llama("fp32")(ids).logits.float()
+    runs.assert_identical(torch.from_numpy(trainer.predict(data).predictions), expected)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+def test_a_given_optimizer_may_be_a_list_and_a_second_run_goes_on(tmp_path):
+    model = runs.llama()
+    groups = [[weight for weight in model.parameters() if weight.dim() == dim] for dim in (1, 2)]
+    given = pk.AmpOptimizer(
+        [torch.optim.AdamW(g, runs.LR, weight_decay=0) for g in groups], model, **runs.amp()
+    )
+    trainer = build(tmp_path, model=model, amp=None, optimizers=(given, None))
+    runs.assert_identical(train(trainer)[0], runs.plain_loop()[0])
+    trainer.train()
+    assert given.state[model.lm_head.weight]["step"] == 2 * (runs.STEPS - 1)
+
+
+def test_the_mixin_trains_with_trl(tmp_path):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from trl import SFTConfig, SFTTrainer
+
+    class AmpSFTTrainer(AmpTrainerMixin, SFTTrainer):
+        pass
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(64)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="2")
+    data = Dataset.from_dict({"input_ids": [sample["input_ids"].tolist() for sample in runs.samples()]})
+    arguments = SFTConfig(str(tmp_path), **SETTINGS, bf16=False)
+    trainer = AmpSFTTrainer(
+        runs.llama(), arguments, train_dataset=data, processing_class=tokenizer, amp=runs.amp()
+    )
+    actual, norms = train(trainer)
+    expected, expected_norms = runs.plain_loop()
+    assert (actual["scale"], actual["lr"]) == (expected["scale"], expected["lr"])
+    assert norms[0] == pytest.approx(expected_norms[0], rel=1e-3)  # trl sums its loss in another order.
+    assert norms[-1] == pytest.approx(expected_norms[-1], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "amp", "message"),
+    [
+        ({"fp16": True}, None, "fp16=True turns on.*GradScaler"),
+        ({"bf16": True}, {"dtype": torch.float16}, "bf16=True conflicts"),
+        ({"fsdp": True}, None, "Remove fsdp"),
+        ({"optim": "adalomo"}, None, "during the backward pass"),
+        ({"optim": "galore_adamw_layerwise"}, None, "during the backward pass"),
+        ({}, {"max_grad_norm": 5.0}, "its own max_grad_norm"),
+    ],
+)
+def test_a_conflict_is_refused_at_set_up(settings, amp, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        build(tmp_path, settings=settings, amp=amp)
+
+
+def test_deepspeed_is_refused(tmp_path):
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True)
+    arguments.deepspeed_plugin = object()  # What `deepspeed=` sets, where that package is installed.
+    with pytest.raises(ValueError, match="Remove deepspeed"):
+        AmpTrainer(runs.llama(), arguments)
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="List it first"):
+        type("Wrong", (Trainer, AmpTrainerMixin), {})
+
+
+def test_a_bare_optimizer_names_the_plugin(tmp_path):
+    model = runs.llama()
+    trainer = build(
+        tmp_path, kind=Trainer, model=model, optimizers=(pk.AmpOptimizer(runs.adamw(model)[0]), None)
+    )
+    with (
+        pytest.warns(pk.PrecisionKitWarning, match="AmpTrainer"),
+        pytest.raises(RuntimeError, match="AmpTrainer"),
+    ):
+        trainer.train()
