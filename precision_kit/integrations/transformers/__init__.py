@@ -4,6 +4,6 @@ from precision_kit.integrations._extras import require_extra
 
 require_extra("transformers", "accelerate")
 
-from precision_kit.integrations.transformers.quantizer import Int8QuantizationConfig  # noqa: E402
-
-__all__ = ["Int8QuantizationConfig"]
+from precision_kit.integrations.transformers.quantizer import Int8QuantizationConfig as Int8QuantizationConfig
+from precision_kit.integrations.transformers.trainer import AmpTrainer as AmpTrainer
+from precision_kit.integrations.transformers.trainer import AmpTrainerMixin as AmpTrainerMixin
