@@ -4,17 +4,10 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 import functools
-from collections.abc import Callable
-from types import FrameType
-from typing import Any, BinaryIO, TypeVar
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, BinaryIO, TypeVar
-from typing import Any, BinaryIO
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch

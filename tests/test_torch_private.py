@@ -1,7 +1,7 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
-import sys
 import datetime
+import sys
 from pathlib import Path
 
 import pytest

@@ -16,7 +16,8 @@ from precision_kit._files.state_dicts import MODEL_KEYS, find_weights_file, is_s
 from precision_kit._files.unpickling import UnsafePickleError
 from precision_kit._files.values import view_key
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.pretrained_format import Description, is_ours, placeholder_keys
+from precision_kit.int8.pretrained_format import Description, is_ours
+from precision_kit.int8.state_dict import is_placeholder
 
 VERSION = 2  # Version 1 is the same, without input scales and the kinds of layer that release 0.1 lacked.
 _HEADER_KEY = "precision_kit.int8"
@@ -79,9 +80,9 @@ def read(reader: FileReader) -> Contents:
         state = next(filter(is_state_dict, map(state.get, MODEL_KEYS)), state)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise FileError(f"it holds a {type(state).__name__}, not a state dict.")
-    if placeholder_keys(state):
-        return _with_description(dict(state), reader, path.with_name("config.json"))
     if _HEADER_KEY not in metadata:
+        if any(is_placeholder(value) and key + "_int8" in state for key, value in state.items()):
+            return _with_description(dict(state), reader, path.with_name("config.json"))
         return Contents(dict(state), {}, {})
     try:
         header = json.loads(metadata[_HEADER_KEY])
@@ -102,8 +103,6 @@ def _with_description(state: dict[str, Tensor], reader: FileReader, config: Path
             "it needs the config.json that save_pretrained wrote beside it, which lists its layers."
         )
     description = Description.from_json(stored)
-    for key in placeholder_keys(state):
-        del state[key]
     buffers = {name: state.pop(name) for name in description.buffers if name in state}
     recipes = {name: Recipe(*layer[:3]) for name, layer in description.layers.items()}
     return Contents(state, buffers, recipes)

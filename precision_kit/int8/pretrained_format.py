@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from precision_kit._files import DamagedFileError, FileError
 from precision_kit.int8.config import Int8Config
@@ -77,16 +76,3 @@ def is_ours(quantization_config: Any) -> bool:
     """Whether the `quantization_config` of a transformers config, a dict or an object, names this library."""
     fields = getattr(quantization_config, "__dict__", quantization_config)
     return isinstance(fields, Mapping) and fields.get("quant_method") == QUANT_METHOD
-
-
-def placeholder(dtype: torch.dtype) -> Tensor:
-    """What stands under a float weight's name, so that a reader who looks for the weight fails on its shape."""
-    return torch.full((1,), torch.nan, dtype=dtype, device="cpu")
-
-
-def placeholder_keys(state: Mapping[str, Any]) -> list[str]:
-    return [
-        key
-        for key, value in state.items()
-        if key + "_int8" in state and getattr(value, "shape", None) == (1,)
-    ]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from precision_kit._files import FileError, FilePath, checked_path, format_names
 from precision_kit._files.reader import FileReader
 from precision_kit._files.values import cast_problem, fill_ties, same_values
-from precision_kit._modules import names_by_module
+from precision_kit._modules import imported_class, names_by_module
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
 from precision_kit.int8 import file_format
@@ -21,7 +21,7 @@ from precision_kit.int8.fast_paths import disable_fused_paths
 from precision_kit.int8.file_format import Contents, Recipe
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import kind_of, to_int8, why_not_convertible
-from precision_kit.int8.state_dict import SUFFIXES, Quantized, pop_layer
+from precision_kit.int8.state_dict import SUFFIXES, Quantized, placeholder, pop_layer
 from precision_kit.kernels import FLOAT_DTYPES
 
 
@@ -65,6 +65,9 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
     for name, layer in layers.items():
         layer._check_quantizable(f"The layer {name!r}")
     contents = Contents(*_tensors(view), {})
+    from_transformers = isinstance(
+        view.model, imported_class("transformers.modeling_utils", "PreTrainedModel")
+    )
     for key, tensor in (contents.state | contents.buffers).items():
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{key} is sparse or on the meta device: only dense values can be saved.")
@@ -77,6 +80,8 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
                 for key in (_prefix(name) + matrix for name in names):
                     contents.state.pop(key, None)
                     contents.state |= quantized.entries(key)
+                    if from_transformers:  # The file may end up beside a config.json.
+                        contents.state[key] = placeholder(recipe.dtype)
     try:
         file_format.write(path, contents)
     except FileError as error:

@@ -18,8 +18,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from precision_kit._modules import imported_class
 from precision_kit.int8.layers.base import Int8Layer
-from precision_kit.int8.pretrained_format import READER_NOTE, Description, StoredLayer, is_ours, placeholder
-from precision_kit.int8.state_dict import INPUT_SCALE
+from precision_kit.int8.pretrained_format import READER_NOTE, Description, StoredLayer, is_ours
+from precision_kit.int8.state_dict import INPUT_SCALE, placeholder
 
 
 @functools.cache
@@ -99,11 +99,19 @@ def _save(original: Any, call: inspect.BoundArguments, model: Any, layers: Mappi
     model.config.quantization_config = description.to_json()
     # The original format splits, joins and renames float weights, by rules that do not fit codes.
     options.update(state_dict=state, save_original_format=False)
+    config_file, upload = Path(options["save_directory"], "config.json"), model._upload_modified_files
+
+    def upload_with_note(*args: Any, **kwargs: Any) -> Any:
+        _add_reader_note(config_file)
+        return upload(*args, **kwargs)
+
     # A quantizer would replace the state dict, and `load_int8` needs every tensor.
-    with _attributes(model, hf_quantizer=None, _keys_to_ignore_on_save=None):
+    with _attributes(
+        model, hf_quantizer=None, _keys_to_ignore_on_save=None, _upload_modified_files=upload_with_note
+    ):
         result = original(*call.args, **call.kwargs)
     if model.should_save_on_this_rank(options.get("is_main_process", True)):
-        _add_reader_note(Path(options["save_directory"], "config.json"))
+        _add_reader_note(config_file)
     return result
 
 

@@ -35,12 +35,23 @@ class Quantized(NamedTuple):
         return Quantized(codes, scale, self.rotate, input_scale)
 
 
+def placeholder(dtype: torch.dtype) -> Tensor:
+    """A stand-in for a float weight. transformers refuses its shape, and would only warn of a missing one."""
+    return torch.full((1,), torch.nan, dtype=dtype, device="cpu")
+
+
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, Tensor) and value.shape == (1,)
+
+
 def pop_quantized(state: dict[str, Any], prefix: str, name: str, shape: tuple[int, int]) -> Quantized | None:
     """Take the matrix `name` out of `state` if it is stored as int8. Raises ValueError if it does not fit."""
     key, (rows, length) = prefix + name, shape
     if any(key + suffix in state for suffix in ("_int8", "_rotation")):
         codes = _pop(state, key + "_int8", "codes", [(rows, kernels.padded(length))], torch.int8)
         scale = _pop(state, key + "_scale", "scales", [(rows,)], torch.float32)
+        if is_placeholder(state.get(key)):
+            del state[key]
         marker = int(_pop(state, key + "_rotation", "rotation", [()], torch.int32))
         if marker not in (0, 1, kernels.BLOCK, kernels.BLOCK + 1):
             raise ValueError(

@@ -2,7 +2,11 @@
 
 import copy
 import json
+import re
+import runpy
 import shutil
+import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +18,8 @@ import precision_kit as pk
 from precision_kit.int8.convert import int8_layers
 from precision_kit.integrations.transformers import Int8QuantizationConfig
 from tests.helpers import ROOT, relative_error, run_python
+from tests.int8.test_example import TEXT as CAFE
+from tests.int8.test_example import save_tiny_model
 
 FIXTURE = ROOT / "tests" / "data" / "pretrained-v1"
 SIZES = {"hidden_size": 32, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -209,6 +215,12 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
     with pytest.raises(ValueError, match=r"needs the config\.json"):
         pk.load_int8(MODELS["llama"](), saved)
     pk.save_int8(converted(MODELS["llama"]()), saved / "model.safetensors")
+    with pytest.raises(RuntimeError, match="mismatched"):
+        cls.from_pretrained(saved)
+    save_file(
+        converted(MODELS["llama"]()).model.layers.state_dict(prefix="model.layers."),
+        saved / "model.safetensors",
+    )
     with pytest.raises(ValueError, match="use load_int8"):
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig())
 
@@ -229,6 +241,19 @@ def test_a_description_that_cannot_be_read(saved, change, message):
         tf.LlamaForCausalLM.from_pretrained(saved)
     with pytest.raises(ValueError, match=message):
         pk.load_int8(MODELS["llama"](), saved)
+
+
+def test_the_config_that_is_uploaded_has_the_note(floats, tmp_path, monkeypatch):
+    uploaded = []
+    for name in "hf_api", "create_and_tag_model_card":
+        monkeypatch.setattr(tf.modeling_utils, name, mock.MagicMock())
+    monkeypatch.setattr(
+        tf.PreTrainedModel,
+        "_upload_modified_files",
+        lambda *_, **__: uploaded.append((tmp_path / "config.json").read_text()),
+    )
+    quantized(floats, "llama").save_pretrained(tmp_path, push_to_hub=True)
+    assert "import precision_kit" in json.loads(*uploaded)["transformers_weights"]
 
 
 def test_other_heads_open_the_folder(floats, saved, tmp_path):
@@ -333,6 +358,27 @@ def test_lora_with_trl(floats, tmp_path):
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0] - 0.02
     assert torch.equal(model.model.layers[0].mlp.up_proj.base_layer.weight_int8, codes)
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    save_tiny_model(tmp_path)
+    (tmp_path / "text.txt").write_text(CAFE, encoding="utf-8")
+    options = [
+        tmp_path / "text.txt",
+        "--model",
+        tmp_path,
+        "--output",
+        tmp_path / "out",
+        "--steps",
+        10,
+        "--lr",
+        0.02,
+    ]
+    monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *map(str, options)])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples/finetune_lora.py"), run_name="__main__")
+    before, after, reloaded = map(float, re.findall(r"Held-out loss \w+: (\S+)", capsys.readouterr().out))
+    assert reloaded == after < before - 0.05
 
 
 def test_the_config_is_plain_data():
