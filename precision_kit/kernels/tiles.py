@@ -152,7 +152,7 @@ class GroupedTiles(NamedTuple):
 
 @functools.cache
 def grouped_tiles(arch: int, dtype: torch.dtype) -> GroupedTiles:
-    """The tiles on `sm_<arch>`, where float operands are `dtype`."""
+    """The tiles on `sm_<arch>`, for float operands, or an int8 product's result, of `dtype`."""
     largest = gemm_tiles(arch)[0]
     low, middle, outer = (
         GemmTile(*sizes, dots=largest.dots)
@@ -160,7 +160,8 @@ def grouped_tiles(arch: int, dtype: torch.dtype) -> GroupedTiles:
     )
     if outer.dots == 2:  # Its second set of sums leaves no registers for the addresses of a longer step.
         outer = outer._replace(block_k=64, stages=4)
-    if arch not in (80, 90, 100, 120):  # With three stages, Triton 3.6 spills sm_86's largest tile.
+    # 256 columns spill when they are stored as fp32, and on sm_86 and sm_89 with Triton 3.6.
+    if dtype == torch.float32 or arch not in (80, 90, 100, 120):
         largest = largest._replace(block_n=128)
     floats = GemmTile(64, 64, 16, 4, 3) if dtype == torch.float32 else GemmTile(128, 128, 64, 8, 3)
     return GroupedTiles((low, middle, largest), outer, floats)

@@ -312,5 +312,6 @@ def outer(
         )
         launcher.launch(outer_gemm_kernel, programs, *a_codes, *b_codes, *rest, tile.dots, **_options(tile))
     else:
-        launcher.launch(outer_float_kernel, programs, a, b, *rest, **_options(tile))
+        registers = _MAX_REGISTERS if a.dtype == torch.float32 else None
+        launcher.launch(outer_float_kernel, programs, a, b, *rest, **_options(tile), maxnreg=registers)
     return out
