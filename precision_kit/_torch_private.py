@@ -4,12 +4,10 @@ Each has a test in tests/test_torch_private.py that fails if torch drops the nam
 """
 
 import functools
-from collections.abc import Callable
-from types import FrameType
-from typing import Any, BinaryIO, TypeVar
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
@@ -149,6 +147,8 @@ def run_while_tracing(function: _Function) -> _Function:
 def map_tensors(cls: type[torch.Tensor], function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree`, a nest of tuples, lists and dicts, with `function` applied to each instance of `cls` in it."""
     return torch.utils._pytree.tree_map_only(cls, function, tree)
+
+
 def not_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable` as a decorator that does not import the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))

@@ -1,7 +1,7 @@
 """Each private torch name that the package uses still means what the package takes it to mean."""
 
-import sys
 import datetime
+import sys
 from pathlib import Path
 
 import pytest
@@ -151,6 +151,8 @@ def test_map_tensors_reaches_into_containers():
         [2],
         {"a": 3, "b": 1},
     )
+
+
 def test_a_function_is_kept_from_the_compiler():
     inner = private.not_compiled(lambda x: x + torch.compiler.is_compiling())
     assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 2

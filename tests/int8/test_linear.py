@@ -267,7 +267,7 @@ def test_activation_checkpointing_frees_the_activations(save_int8_input, device)
     def run(forward):
         out = forward(x)
         gc.collect()
-        alive = [ref for ref in storages if ref() is not None]
+        alive = {id(ref()) for ref in storages if ref() is not None}  # In-place ops give one many times.
         return len(alive), torch.autograd.grad(out.sum(), [x, *model.parameters()])
 
     class Recorder(torch.overrides.TorchFunctionMode):
