@@ -37,6 +37,7 @@ nav:
   - Guides:
       - mixed-precision.md
       - int8.md
+      - frameworks.md
       - distributed.md
       - checkpoints.md
       - migration.md
@@ -55,6 +56,7 @@ nav:
       - reference/clipping.md
       - reference/int8.md
       - reference/checkpoint.md
+      - reference/integrations.md
       - reference/amp.md
       - reference/vision.md
       - reference/helpers.md

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import precision_kit as pk
+from precision_kit.integrations import accelerate, lightning, transformers
 from tests.helpers import ROOT
 
 LISTED = [
@@ -19,7 +20,8 @@ LISTED = [
 
 
 def test_each_public_name_is_listed_once():
-    public = [f"{module.__name__}.{name}" for module in (pk, pk.amp, pk.compat) for name in module.__all__]
+    modules = (pk, pk.amp, pk.compat, accelerate, lightning, transformers)
+    public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
     assert sorted(LISTED) == sorted([*public, "precision_kit.FrozenBatchNorm2d"])
 
 

@@ -8,18 +8,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit import AmpOptimizer, clip_grad_norm_
+from precision_kit import AmpOptimizer, LossScaler, clip_grad_norm_
 
 _OPTIONS = [p.name for p in inspect.signature(AmpOptimizer).parameters.values() if p.kind is p.KEYWORD_ONLY]
 _LAYOUT_OPTIONS = ("experts", "expert_group", "stage_group")
 
 
 def refuse_engine(name: str, setting: str) -> ValueError:
-    """The error for a parallel engine that runs, or saves, the optimizer by itself."""
+    """The error for a parallel engine that runs the optimizer by itself."""
     return ValueError(
         f"{name} manages the optimizer itself, so it cannot be used with AmpOptimizer's loss scale and fp32 "
         f"masters. Remove {setting} to train with DDP, or use the framework's own mixed precision."
     )
+
+
+def refuse_masters(params: Iterable[Tensor], options: Mapping[str, Any], name: str) -> None:
+    """For FSDP2, whose state the frameworks save by torch's `get_optimizer_state_dict`."""
+    half = any(p.requires_grad and p.dtype in (torch.float16, torch.bfloat16) for p in params)
+    if half and options.get("master_weights") is not False:
+        raise ValueError(
+            f"{name} saves the optimizer in a way that leaves out fp32 masters. Load the model in fp32: its "
+            "shards then serve as the masters, and FSDP2's mixed precision policy can cast them."
+        )
 
 
 class AmpOptimizers:
@@ -48,6 +58,11 @@ class AmpOptimizers:
             raise error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {self.dtype!r}.")
         self.members: list[AmpOptimizer] = []
 
+    @property
+    def scaler(self) -> LossScaler | None:
+        """The members' scaler, or None."""
+        return self.members[0].scaler if self.members else None
+
     def wrap(self, optimizer: Optimizer, model: nn.Module | None) -> AmpOptimizer:
         """Add a plain optimizer, or one that the user has wrapped, and return its wrapper."""
         if (known := self.find(optimizer)) is not None:
@@ -57,7 +72,7 @@ class AmpOptimizers:
             self._check_separate(optimizer.model_parameters())
         else:
             self._check_separate(_params(optimizer))
-            shared = {"loss_scale": self.members[0].scaler or 1} if self.members else {}
+            shared = {"loss_scale": self.scaler or 1} if self.members else {}
             optimizer = AmpOptimizer(optimizer, model, dtype=self.dtype, **{**self.options, **shared})
         self.members.append(optimizer)
         return optimizer
@@ -77,7 +92,7 @@ class AmpOptimizers:
                 f"{next(iter(self.options))} cannot be set for an optimizer that is already an AmpOptimizer. "
                 "Pass the option to that AmpOptimizer only, or pass the plain optimizer."
             )
-        if self.members and optimizer.scaler is not self.members[0].scaler:
+        if self.members and optimizer.scaler is not self.scaler:
             raise ValueError(
                 "These AmpOptimizers have different loss scales, but one backward pass serves them all. Give "
                 "them one LossScaler as loss_scale=, or pass the plain optimizers."
@@ -109,7 +124,7 @@ class AmpOptimizers:
                 places[weight] = places[param] = member, param
         params = list(params)
         others = [param for param in params if param not in places and param.grad is not None]
-        if others and self.members and self.members[0].scaler is not None:
+        if others and self.scaler is not None:
             raise ValueError(
                 "Some of the parameters to clip belong to no optimizer of this run, so their gradients keep "
                 "the loss scale. Freeze them with requires_grad_(False), or prepare their optimizer too."

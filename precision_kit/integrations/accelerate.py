@@ -19,16 +19,23 @@ from accelerate.utils import AutocastKwargs, DistributedType, parse_flag_from_en
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine
+from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine, refuse_masters
 
 __all__ = ["AmpAccelerator"]
 
-# Each engine's name, and the argument and the variable of `accelerate launch` that turn it on.
-_ENGINES = {
-    DistributedType.DEEPSPEED: ("DeepSpeed", "deepspeed_plugin", "ACCELERATE_USE_DEEPSPEED"),
-    DistributedType.FSDP: ("accelerate's FSDP", "fsdp_plugin", "ACCELERATE_USE_FSDP"),
-    DistributedType.MEGATRON_LM: ("Megatron-LM", "megatron_lm_plugin", "ACCELERATE_USE_MEGATRON_LM"),
-}
+_LAUNCHER = "(or that option of accelerate launch)"
+
+
+def _check_engines(deepspeed: bool, megatron_lm: bool, fsdp_version: int | None) -> None:
+    if deepspeed:
+        raise refuse_engine("DeepSpeed", f"deepspeed_plugin {_LAUNCHER}")
+    if megatron_lm:
+        raise refuse_engine("Megatron-LM", f"megatron_lm_plugin {_LAUNCHER}")
+    if fsdp_version == 1:
+        raise ValueError(
+            "FSDP1 hides which parameters are shards, so ranks would clip and skip steps differently. Use "
+            f"FSDP2: set fsdp_version=2 in the FSDP settings {_LAUNCHER}."
+        )
 
 
 def _optimizers_for(amp: Mapping[str, Any] | None, mixed_precision: str, setting: str) -> AmpOptimizers:
@@ -73,7 +80,7 @@ class AmpAccelerator(Accelerator):
         amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 under `mixed_precision="bf16"`.
 
     Raises:
-        ValueError: For `mixed_precision="fp16"` or "fp8", DeepSpeed, FSDP and Megatron-LM.
+        ValueError: For `mixed_precision="fp16"` or "fp8", DeepSpeed, FSDP1 and Megatron-LM.
 
     Example:
         >>> accelerator = AmpAccelerator(amp={"max_grad_norm": 1.0})
@@ -86,9 +93,13 @@ class AmpAccelerator(Accelerator):
     def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         # The checks come first, because accelerate keeps its settings for the life of the process.
         given = inspect.signature(Accelerator).bind(*args, **kwargs).arguments
-        for name, argument, variable in _ENGINES.values():
-            if given.get(argument) or given.get(f"{argument}s") or parse_flag_from_env(variable):
-                raise refuse_engine(name, f"{argument} (or that option of accelerate launch)")
+        fsdp = given.get("fsdp_plugin")
+        _check_engines(
+            any(map(given.get, ("deepspeed_plugin", "deepspeed_plugins")))
+            or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"),
+            given.get("megatron_lm_plugin") is not None,
+            getattr(fsdp, "fsdp_version", None),
+        )
         precision = str(given.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
         _optimizers_for(amp, precision, f"mixed_precision={precision!r}")
         super().__init__(*args, **kwargs)
@@ -96,9 +107,11 @@ class AmpAccelerator(Accelerator):
 
     def _use(self, optimizers: AmpOptimizers) -> None:
         """All that this class adds to a built `Accelerator`."""
-        if self.distributed_type in _ENGINES:
-            name, argument, _ = _ENGINES[self.distributed_type]
-            raise refuse_engine(name, f"{argument} (or that option of accelerate launch)")
+        _check_engines(
+            self.distributed_type == DistributedType.DEEPSPEED,
+            self.distributed_type == DistributedType.MEGATRON_LM,
+            1 if self.distributed_type == DistributedType.FSDP and not self.is_fsdp2 else None,
+        )
         if self.scaler_handler is not None:
             raise ValueError(
                 "GradScalerKwargs sets up a GradScaler, which is not used here. Pass its settings as "
@@ -150,9 +163,14 @@ class AmpAccelerator(Accelerator):
                 f"{type(optimizer).__name__} updates the weights during the backward pass, before their "
                 "gradients can be unscaled or checked. Use an optimizer that updates in step()."
             )
-        model = self._model_of(optimizer)
+        if self.is_fsdp2:
+            weights = (param for group in optimizer.param_groups for param in group["params"])
+            refuse_masters(weights, self._amp.options, "With FSDP2, accelerate")
+        model, self.scaler = self._model_of(optimizer), None  # It would be driven as a GradScaler.
         prepared = super().prepare_optimizer(optimizer, device_placement)
         prepared.optimizer, prepared.__class__ = self._amp.wrap(optimizer, model), _PreparedOptimizer
+        if self.is_fsdp2:  # The optimizer's state is then saved without the scale, but `scaler` is saved.
+            self.scaler = self._amp.scaler
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
@@ -169,7 +187,7 @@ class AmpAccelerator(Accelerator):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """As `Accelerator.backward`, with the loss scale. Micro-batches sum in fp32."""
         with torch.autocast(loss.device.type, enabled=False):
-            super().backward(self._amp.scale(loss), **kwargs)
+            self._amp.scale(loss / self.gradient_accumulation_steps).backward(**kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Put the true gradients on the model, to read or edit, for one optimizer, a list or all."""

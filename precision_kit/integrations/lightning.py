@@ -16,12 +16,13 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer
-from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine
+from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine, refuse_masters
 
 __all__ = ["AmpPrecision"]
 
@@ -90,8 +91,10 @@ class AmpPrecision(Precision):
                 "default and call an AmpOptimizer's autocast() and scale() yourself."
             )
         trainer = module.trainer
-        if isinstance(trainer.strategy, DeepSpeedStrategy | ModelParallelStrategy):
-            raise refuse_engine(type(trainer.strategy).__name__, "strategy= from the Trainer")
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise refuse_engine("DeepSpeed", "strategy= from the Trainer")
+        if isinstance(trainer.strategy, ModelParallelStrategy) and trainer.state.fn == TrainerFn.FITTING:
+            refuse_masters(module.parameters(), self._amp.options, "ModelParallelStrategy")
         half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
         finetunes = any(isinstance(each, BaseFinetuning) for each in trainer.callbacks)  # type: ignore[attr-defined]
         if half and finetunes and self._amp.options.get("master_weights") is not False:
@@ -112,6 +115,15 @@ class AmpPrecision(Precision):
             for name in _TOGGLES:
                 setattr(self._module, name, functools.partial(_toggle_weights, self._module, name))
         return model, wrapped, lr_schedulers
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loss scale. The optimizers' state has it too, except under `ModelParallelStrategy`."""
+        return {} if self._amp.scaler is None else self._amp.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        scaler = self._amp.scaler  # A static scale, now or then, is a setting and not state.
+        if scaler is not None and scaler.dynamic and state_dict["min_scale"] < state_dict["max_scale"]:
+            scaler.load_state_dict(state_dict)
 
     def teardown(self) -> None:
         if self._module is not None:

@@ -5,12 +5,12 @@ import traceback
 
 from precision_kit._warnings import warn_caller
 
-# By the module that steps the optimizer. The Trainer comes first, because it steps through accelerate.
+# By the modules that a step passes through. The Trainer comes first, because it steps through accelerate.
 _PLUGINS = {
-    "transformers.trainer": "transformers.AmpTrainer (or AmpTrainerMixin) in place of Trainer",
-    "accelerate.optimizer": "accelerate.AmpAccelerator in place of Accelerator",
-    "lightning.pytorch.core.optimizer": "lightning.AmpPrecision, as in Trainer(plugins=[AmpPrecision()])",
-    "pytorch_lightning.core.optimizer": "lightning.AmpPrecision, with the package lightning.pytorch",
+    ("transformers.trainer", "accelerate.optimizer"): "transformers.AmpTrainer in place of Trainer",
+    ("accelerate.optimizer",): "accelerate.AmpAccelerator in place of Accelerator",
+    ("lightning.pytorch.core.optimizer",): "lightning.AmpPrecision, as in Trainer(plugins=[AmpPrecision()])",
+    ("pytorch_lightning.core.optimizer",): "lightning.AmpPrecision, with the package lightning.pytorch",
 }
 
 
@@ -20,8 +20,8 @@ def plugin_advice() -> str:
     callers = {frame.f_globals.get("__name__") or "" for frame, _ in frames}
     if any(name.startswith("precision_kit.integrations.") for name in callers):
         return ""
-    advice = (f" Use precision_kit.integrations.{fix}." for name, fix in _PLUGINS.items() if name in callers)
-    return next(advice, "")
+    fixes = [fix for modules, fix in _PLUGINS.items() if callers.issuperset(modules)]
+    return f" Use precision_kit.integrations.{fixes[0]}." if fixes else ""
 
 
 def warn_if_bare() -> None:

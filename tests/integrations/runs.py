@@ -62,12 +62,16 @@ def adamw(model):
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (STEPS - step) / STEPS)
 
 
+def _whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+
+
 def outcome(model, optimizer):
     state = optimizer.state_dict()["amp"]
-    masters = {name: optimizer.master(weight).detach().clone() for name, weight in model.named_parameters()}
+    masters = {name: _whole(optimizer.master(weight)) for name, weight in model.named_parameters()}
     scaler = state["scaler"] or {"scale": 1.0, "_growth_tracker": 0}
     return {
-        "weights": {name: weight.detach().clone() for name, weight in model.named_parameters()},
+        "weights": {name: _whole(weight) for name, weight in model.named_parameters()},
         "masters": masters,
         "scale": [scaler["scale"], scaler["_growth_tracker"]],
         "lr": optimizer.param_groups[0]["lr"],

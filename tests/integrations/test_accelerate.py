@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tests.integrations import runs
 pytestmark = pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
 
 
-def train(folder, case="fp16", clip="at once", resume=False):
-    accelerator = AmpAccelerator(cpu=True, gradient_accumulation_steps=runs.MICRO_BATCHES, amp=runs.amp(case))
+def train(folder, case="fp16", clip="at once", resume=False, **options):
+    accelerator = AmpAccelerator(
+        cpu=True, gradient_accumulation_steps=runs.MICRO_BATCHES, amp=runs.amp(case), **options
+    )
     accelerator.dataloader_config.split_batches = True  # Or the scheduler would step once for each rank.
     plain = runs.llama(case)
     model, optimizer, scheduler = accelerator.prepare(plain, *runs.adamw(plain))
@@ -136,7 +139,7 @@ def test_models_compute_in_the_dtype_and_return_fp32(options, dtype):
         ({"mixed_precision": "fp16"}, "GradScaler.*Remove it"),
         ({"mixed_precision": "bf16", "amp": {"dtype": torch.float16}}, "conflicts"),
         ({"deepspeed_plugin": object()}, "Remove deepspeed_plugin"),
-        ({"fsdp_plugin": object()}, "Remove fsdp_plugin"),
+        ({"fsdp_plugin": SimpleNamespace(fsdp_version=1)}, "fsdp_version=2"),
         ({"kwargs_handlers": [GradScalerKwargs()]}, "LossScaler"),
         ({"amp": {"clip": 1}}, "no option 'clip'.*max_grad_norm"),
         ({"amp": {"dtype": "fp16"}}, "must be torch.float16"),
@@ -149,9 +152,7 @@ def test_a_conflict_is_refused_and_the_fix_works_in_the_same_process(options, me
     assert AmpAccelerator(cpu=True).mixed_precision == "no"
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("USE_FSDP", "true"), ("USE_DEEPSPEED", "true"), ("MIXED_PRECISION", "fp16")]
-)
+@pytest.mark.parametrize(("name", "value"), [("USE_DEEPSPEED", "true"), ("MIXED_PRECISION", "fp16")])
 def test_a_conflict_from_the_launcher_is_refused(name, value, monkeypatch):
     monkeypatch.setenv(f"ACCELERATE_{name}", value)
     with pytest.raises(ValueError, match="Remove"):

@@ -50,8 +50,8 @@ class Llama(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def train(folder, case="fp16", resume=False, callbacks=(), **options):
-    module, ranks = Llama(case), pk.get_world_size()
+def train(folder, case="fp16", resume=False, callbacks=(), kind=Llama, **options):
+    module, ranks = kind(case), pk.get_world_size()
     trainer = make_trainer(
         AmpPrecision(**runs.amp(case)),
         max_epochs=2,
@@ -60,8 +60,8 @@ def train(folder, case="fp16", resume=False, callbacks=(), **options):
         accumulate_grad_batches=runs.MICRO_BATCHES,
         enable_checkpointing=True,
         callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1), *callbacks],
-        **{"gradient_clip_val": runs.MAX_NORM, **options},
-        **({"strategy": "ddp", "devices": ranks} if ranks > 1 else {}),
+        devices=ranks,
+        **{"gradient_clip_val": runs.MAX_NORM, "strategy": "ddp" if ranks > 1 else "auto", **options},
     )
     trainer.fit(module, ckpt_path=folder / "epoch=0.ckpt" if resume else None)
     return runs.outcome(module.model, trainer.optimizers[0])
@@ -176,9 +176,11 @@ def test_conflicts_are_refused_at_set_up():
     module.backbone = nn.Linear(1, 1).half()
     with pytest.raises(ValueError, match="Keep the weights in fp32"):
         make_trainer(AmpPrecision(), callbacks=[BackboneFinetuning()]).fit(module, [0])
-    for kind in (DeepSpeedStrategy, ModelParallelStrategy):  # The first cannot be built without its package.
-        module.trainer._accelerator_connector.strategy = object.__new__(kind)
-        with pytest.raises(ValueError, match=f"{kind.__name__} manages.*Remove strategy"):
+    module.requires_grad_()
+    module.trainer.state.fn = "fit"
+    for kind, fix in ((DeepSpeedStrategy, "Remove strategy"), (ModelParallelStrategy, "model in fp32")):
+        module.trainer._accelerator_connector.strategy = object.__new__(kind)  # No DeepSpeed is installed.
+        with pytest.raises(ValueError, match=fix):
             AmpPrecision().convert_module(module)
 
 

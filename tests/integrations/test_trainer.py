@@ -143,7 +143,7 @@ def test_the_mixin_trains_with_trl(tmp_path):
     [
         ({"fp16": True}, None, "fp16=True turns on.*GradScaler"),
         ({"bf16": True}, {"dtype": torch.float16}, "bf16=True conflicts"),
-        ({"fsdp": True}, None, "Remove fsdp"),
+        ({"fsdp": True, "fsdp_config": {"version": 1}}, None, "fsdp_version=2"),
         ({"optim": "adalomo"}, None, "during the backward pass"),
         ({"optim": "galore_adamw_layerwise"}, None, "during the backward pass"),
         ({}, {"max_grad_norm": 5.0}, "its own max_grad_norm"),

@@ -1,10 +1,62 @@
-"""Each framework with DDP on two gloo ranks. One pair of processes serves all three."""
+"""Each framework with DDP and with FSDP2 on two gloo ranks. One pair of processes serves all three."""
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
+from tests.helpers import relative_error
 from tests.integrations import runs, test_accelerate, test_lightning, test_trainer
 from tests.ranks import run_ranks
+
+
+class ShardedLlama(test_lightning.Llama):
+    def configure_model(self):
+        fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
+
+
+def allow_fsdp_on_a_cpu():
+    """accelerate takes up its FSDP plugin only on an accelerator. The rest of its code runs anywhere."""
+    original = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **kwargs):
+        original(self, *args, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = init
+
+
+def with_accelerate(folder, case, resume):
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    return test_accelerate.train(folder, case, resume=resume, fsdp_plugin=plugin)[0]
+
+
+def with_trainer(folder, case, resume):
+    settings = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    checkpoint = str(folder / f"checkpoint-{runs.SAVED_AT}") if resume else None
+    trainer = test_trainer.build(folder, case, settings=settings)
+    return test_trainer.train(trainer, resume_from_checkpoint=checkpoint)[0]
+
+
+def with_lightning(folder, case, resume):
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    return test_lightning.train(folder, case, resume, kind=ShardedLlama, strategy=strategy)
+
+
+def check_fsdp2(train, folder):
+    """Shards are summed in another order than DDP's, so the weights are compared by how far they moved."""
+    expected, _ = runs.plain_loop("fp32", scheduler_waits=train is not with_lightning)
+    actual = train(folder, "fp32", resume=False)
+    assert (actual["scale"], actual["lr"]) == (expected["scale"], expected["lr"])
+    for name, start in runs.llama("fp32").named_parameters():
+        assert relative_error(actual["weights"][name] - start, expected["weights"][name] - start) < 0.01, name
+    runs.assert_identical(train(folder, "fp32", resume=True), actual)
+    with pytest.raises(ValueError, match="Load the model in fp32"):
+        train(folder, "fp16", resume=False)
 
 
 def run_all(device, folder):
@@ -13,9 +65,13 @@ def run_all(device, folder):
     for module in (test_accelerate, test_trainer, test_lightning):
         runs.forget_accelerate()
         outcomes[module.__name__] = module.check_run(folder / module.__name__, "fp16")
+    allow_fsdp_on_a_cpu()
+    for train in (with_lightning, with_accelerate, with_trainer):
+        runs.forget_accelerate()
+        check_fsdp2(train, folder / train.__name__)
     return outcomes
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="the ranks would use NCCL, and these runs the CPU")
-def test_runs_and_their_resumptions_end_where_the_plain_ddp_loop_does(tmp_path):
+def test_runs_and_their_resumptions_end_where_the_plain_loop_does(tmp_path):
     runs.assert_identical(*run_ranks(2, run_all, tmp_path))

@@ -4,5 +4,6 @@ from precision_kit.integrations._extras import require_extra
 
 require_extra("transformers", "accelerate")
 
-from precision_kit.integrations.transformers.trainer import AmpTrainer as AmpTrainer
-from precision_kit.integrations.transformers.trainer import AmpTrainerMixin as AmpTrainerMixin
+from precision_kit.integrations.transformers.trainer import AmpTrainer, AmpTrainerMixin
+
+__all__ = ["AmpTrainer", "AmpTrainerMixin"]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from precision_kit.integrations._optimizers import refuse_engine
-from precision_kit.integrations.accelerate import AmpAccelerator, _optimizers_for
+from precision_kit.integrations.accelerate import AmpAccelerator, _check_engines, _optimizers_for
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -29,7 +29,7 @@ class AmpTrainerMixin(_Base):
         amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`.
 
     Raises:
-        ValueError: For `fp16=True`, DeepSpeed, FSDP, and optimizers that update in the backward pass.
+        ValueError: For `fp16=True`, DeepSpeed, FSDP1, and optimizers that update in the backward pass.
 
     Example:
         >>> class AmpSeq2SeqTrainer(AmpTrainerMixin, transformers.Seq2SeqTrainer):  # doctest: +SKIP
@@ -52,8 +52,7 @@ class AmpTrainerMixin(_Base):
         args, precision = self.args, self.args.mixed_precision
         if args.deepspeed_plugin is not None:
             raise refuse_engine("DeepSpeed", "deepspeed from the training arguments")
-        if args.fsdp:
-            raise refuse_engine("The Trainer's FSDP", "fsdp from the training arguments")
+        _check_engines(False, False, (args.fsdp_plugin_args or {}).get("fsdp_version"))
         if args.optim.endswith(("lomo", "layerwise")):
             raise ValueError(
                 f"optim={args.optim.value!r} updates the weights during the backward pass, before their "
