@@ -267,14 +267,14 @@ def test_activation_checkpointing_frees_the_activations(save_int8_input, device)
     def run(forward):
         out = forward(x)
         gc.collect()
-        alive = {id(ref()) for ref in storages if ref() is not None}  # In-place ops give one many times.
+        alive = {ref().data_ptr() for ref in storages if ref() is not None} - {x.data_ptr()}
         return len(alive), torch.autograd.grad(out.sum(), [x, *model.parameters()])
 
     class Recorder(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
             for tensor in result if isinstance(result, tuple) else [result]:
-                if isinstance(tensor, torch.Tensor) and tensor.shape == x.shape and tensor is not x:
+                if isinstance(tensor, torch.Tensor) and tensor.shape == x.shape:
                     storages.append(weakref.ref(tensor.untyped_storage()))
             return result
 
