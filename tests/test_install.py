@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -10,17 +12,34 @@ from tests.test_docs import python_blocks
 
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")  # torch comes from the running environment.
+FOLDERS = ("precision_kit", "benchmarks", "docs", "examples", "scripts", "tests")
+SOURCES = {
+    path.relative_to(ROOT)
+    for pattern in (
+        *(f"{folder}/**/*" for folder in FOLDERS),
+        "*.md",
+        "*.cfg",
+        "*.toml",
+        "*.yml",
+        "M*",
+        ".gitignore",
+    )
+    for path in ROOT.glob(pattern)
+    if path.is_file() and "__pycache__" not in path.parts
+}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readme_example_runs_from_an_installed_copy(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(ROOT / "precision_kit", project / "precision_kit", ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, project)
+    for name in SOURCES:
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, project / name)
     if source == "wheel":  # By way of the source distribution, so that it is checked too.
         run_python("-m", "build", "--no-isolation", project, cwd=tmp_path)
         (requirement,) = project.glob("dist/*.whl")
+        with tarfile.open(*project.glob("dist/*.tar.gz")) as sdist:  # It has all that its tests read.
+            assert SOURCES - {Path(*Path(name).parts[1:]) for name in sdist.getnames()} == set()
     else:
         git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
         for command in (["init"], ["add", "."], ["-c", "commit.gpgsign=false", "commit", "-m", "Test"]):
