@@ -60,6 +60,10 @@ def _product(*, left: bool, transposed: bool) -> Use:
     return Use.MATMUL if left != transposed else Use.TRANSPOSED_MATMUL
 
 
+def _is_split(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith((".chunk", ".split"))
+
+
 class _Value(NamedTuple):
     """What an expression holds: `self.<path>`, some of its rows, or the transpose of either."""
 
@@ -127,6 +131,8 @@ class _Tracer:
             case ast.Assign(targets=[ast.Tuple(elts=targets)]) if isinstance(node, ast.Call):  # Its chunks.
                 for target in targets:
                     self.variable(source, ast.unparse(target), value)
+            case ast.For(target=target) | ast.comprehension(target=target) if _is_split(node):
+                self.variable(source, ast.unparse(target), value)
             case ast.Call() if node in parent.args:
                 self.argument(source, parent, parent.args.index(node), value)
             case ast.keyword(arg=str(keyword)) if isinstance(call := source.parents[parent], ast.Call):

@@ -48,6 +48,19 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class ChunksInAComprehension(Parent):
+    def forward(self, x):
+        return torch.cat([F.linear(x, rows) for rows in self.fc.weight.chunk(3)], -1)
+
+
+class ChunksInALoop(Parent):
+    def forward(self, x):
+        total = 0
+        for rows in self.fc.weight.split(8):
+            total = total + F.linear(x, rows)
+        return total
+
+
 PRODUCTS = {
     "linear": lambda x, fc: F.linear(x, fc.weight, fc.bias),
     "keywords": lambda x, fc: F.linear(input=x, bias=fc.bias[None], weight=fc.weight),
@@ -84,6 +97,11 @@ def assert_runs_in_int8(model, device, **recipe):
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_parents_product_runs_in_int8(product, weight_scale, device):
     assert_runs_in_int8(Parent(PRODUCTS[product]), device, weight_scale=weight_scale)
+
+
+@pytest.mark.parametrize("cls", [ChunksInAComprehension, ChunksInALoop])
+def test_a_parent_may_loop_over_the_chunks_of_a_weight(cls, device):
+    assert_runs_in_int8(cls(None), device)
 
 
 @pytest.mark.parametrize("cls", [OwnForward, Doubled])
