@@ -34,18 +34,22 @@ plugins:
 
 nav:
   - Start: index.md
+  - choosing.md
   - Guides:
       - mixed-precision.md
       - int8.md
-      - frameworks.md
       - distributed.md
       - checkpoints.md
+      - frameworks.md
       - migration.md
+      - troubleshooting.md
   - Topics:
-      - clipping.md
+      - int8-export.md
+      - int8-experts.md
       - int8-accuracy.md
       - performance.md
       - kernels.md
+      - clipping.md
       - vision.md
       - loop-helpers.md
       - int8-format.md
