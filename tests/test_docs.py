@@ -263,6 +263,15 @@ def test_the_tables_of_contents_list_every_page(contents):
     assert pages - set(re.findall(r"\((?:docs/)?([\w-]+\.md)\)", text)) == set()
 
 
+def test_each_figure_of_the_readme_is_on_the_page_that_it_links_to():
+    section = prose_of(PAGES[0]).partition("\n## Figures\n")[2].partition("\n## ")[0]
+    claims = re.findall(r"\]\((docs/[\w.-]+)[^)]*\)([^[]*)", section)
+    assert claims
+    figure = re.compile(r"\d+\.\d+[x%]?")
+    for page, claim in claims:
+        assert set(figure.findall(claim)) - set(figure.findall(prose_of(ROOT / page))) == set(), page
+
+
 def test_the_pictures_show_what_their_script_draws_from_the_pages(tmp_path):
     def labels(folder):
         return {
