@@ -76,7 +76,8 @@ class AmpAccelerator(Accelerator):
     """An `Accelerator` whose `prepare` wraps each optimizer in an `AmpOptimizer`. They share a loss scale.
 
     Args:
-        *args, **kwargs: `Accelerator`'s.
+        *args: `Accelerator`'s positional arguments.
+        **kwargs: Its keyword arguments.
         amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 under `mixed_precision="bf16"`.
 
     Raises:

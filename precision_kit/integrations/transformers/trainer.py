@@ -25,7 +25,8 @@ class AmpTrainerMixin(_Base):
     """Makes a subclass of `Trainer` train through an `AmpOptimizer`. List it before that subclass.
 
     Args:
-        *args, **kwargs: The trainer's.
+        *args: The trainer's positional arguments.
+        **kwargs: Its keyword arguments.
         amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`.
 
     Raises:
