@@ -142,6 +142,7 @@ def check_command(line, run):
         del words[0]
     match words:
         case ["python", *arguments]:
+            assert not (run and "benchmarks/" in line), "a benchmark is too slow: give its figures as a table"
             run_python_here(arguments, contextlib.nullcontext if run else until)
         case ["precision-kit", *arguments]:
             run_python_here(["-m", "precision_kit", *arguments], contextlib.nullcontext if run else until)
@@ -152,11 +153,13 @@ def check_command(line, run):
             )
         case ["make", *arguments] if not run:
             assert subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT).returncode == 0, line
-        case ["pip", "install", project] if not run:
+        case ["pip", "install", project, *packages] if not run:
             settings = configparser.ConfigParser()
             settings.read(ROOT / "setup.cfg")
             assert re.fullmatch(r"\.(\[[\w,]+\])?", project), line
-            assert set(re.findall(r"\w+", project)) <= set(settings["options.extras_require"]), line
+            extras = settings["options.extras_require"]
+            assert set(re.findall(r"\w+", project)) <= set(extras), line
+            assert set(packages) <= set(re.findall(r"^[\w-]+", "\n".join(extras.values()), re.M)), line
         case _:
             raise AssertionError(f"These tests cannot check the command: {line}")
 
