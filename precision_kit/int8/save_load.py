@@ -92,7 +92,7 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
 class _LayerLoad:
     name: str
     kind: type[Int8Layer]
-    matrices: dict[str, Quantized]
+    matrices: dict[str, Quantized]  # Empty for a training layer, which `save_pretrained` stores in float.
     config: Int8Config
     dtype: torch.dtype | None  # Of the float weights, if the file tells.
 
@@ -105,8 +105,8 @@ def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None
     Args:
         model: The architecture that was saved, converted or not. Its tensors keep their device and dtype,
             except those on the meta device, which take the file's dtype.
-        path: A file from `save_int8`. Or a state dict, from safetensors, `torch.save` or a Hugging Face
-            folder, with layers of ours, `Linear8bitLt` layers or SwitchBack layers.
+        path: A file from `save_int8`, or a folder from transformers' `save_pretrained`. Or a state dict, from
+            safetensors or `torch.save`, with layers of ours, `Linear8bitLt` layers or SwitchBack layers.
         device: Where the tensors that are on the meta device go. By default, the CPU.
 
     Raises:
@@ -205,6 +205,8 @@ def _take_layers(view: ModelNames, contents: Contents, state: dict[str, Any]) ->
             for key in (_prefix(name) + matrix for name in names for matrix in shapes):
                 for suffix in ("", *SUFFIXES):
                     state.pop(key + suffix, None)
+        elif recipe:
+            layers[module] = _LayerLoad(names[0], kind, {}, recipe.config, recipe.dtype)
     for module, names in _modules(view):
         if isinstance(module, nn.MultiheadAttention) and module not in layers and module.out_proj in layers:
             raise ValueError(f"it holds {_prefix(names[0])}out_proj as int8, in a float attention layer.")
@@ -250,9 +252,11 @@ def _check_tensors(wanted: dict[str, Tensor], stored: dict[str, Any], hint: str 
 
 
 def _load_layer(module: Any, load: _LayerLoad, device: torch.device) -> None:
-    weight = getattr(module, next(iter(load.matrices)))
+    weight = getattr(module, load.kind._matrix_names(module)[0])
     on_meta, device = weight.is_meta, device if weight.is_meta else weight.device
     to_int8(module, load.kind, load.config, load.name)
+    if not load.matrices:
+        return
     module._set_quantized({name: matrix.copy_to(device) for name, matrix in load.matrices.items()})
     if on_meta and load.dtype:
         module.int8_original_dtype = load.dtype

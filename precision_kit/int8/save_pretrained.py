@@ -45,6 +45,7 @@ def _wrap(model_class: Any) -> bool:
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         modules = model.named_modules(remove_duplicate=False)
         layers = {name: module for name, module in modules if isinstance(module, Int8Layer)}
+        _forget_descriptions(model)
         if not any(layer._inference_weights for layer in layers.values()):
             _forget_quantization(model)
         elif not getattr(model, "_hf_peft_config_loaded", False):  # With adapters, it saves only those.
@@ -62,6 +63,14 @@ def _forget_quantization(model: Any) -> None:
         quantizer.remove_quantization_config(model)
     if is_ours(getattr(model.config, "quantization_config", None)):
         del model.config.quantization_config
+
+
+def _forget_descriptions(model: Any) -> None:
+    """A part that was saved alone left its description in its config, and the whole model's includes that."""
+    for module in model.modules():
+        config: Any = vars(module).get("config")
+        if config is not model.config and is_ours(getattr(config, "quantization_config", None)):
+            del config.quantization_config
 
 
 def _save(original: Any, call: inspect.BoundArguments, model: Any, layers: Mapping[str, Int8Layer]) -> Any:
@@ -99,19 +108,20 @@ def _save(original: Any, call: inspect.BoundArguments, model: Any, layers: Mappi
     model.config.quantization_config = description.to_json()
     # The original format splits, joins and renames float weights, by rules that do not fit codes.
     options.update(state_dict=state, save_original_format=False)
-    config_file, upload = Path(options["save_directory"], "config.json"), model._upload_modified_files
+    finish = functools.partial(_finish, Path(options["save_directory"]), options.get("variant"))
+    upload = model._upload_modified_files
 
-    def upload_with_note(*args: Any, **kwargs: Any) -> Any:
-        _add_reader_note(config_file)
+    def finish_and_upload(*args: Any, **kwargs: Any) -> Any:
+        finish()
         return upload(*args, **kwargs)
 
     # A quantizer would replace the state dict, and `load_int8` needs every tensor.
     with _attributes(
-        model, hf_quantizer=None, _keys_to_ignore_on_save=None, _upload_modified_files=upload_with_note
+        model, hf_quantizer=None, _keys_to_ignore_on_save=None, _upload_modified_files=finish_and_upload
     ):
         result = original(*call.args, **call.kwargs)
     if model.should_save_on_this_rank(options.get("is_main_process", True)):
-        _add_reader_note(config_file)
+        finish()
     return result
 
 
@@ -122,10 +132,14 @@ def _describe(layer: Int8Layer) -> StoredLayer:
     return StoredLayer(layer.int8_config, dtype, shapes, calibrated, bool(layer._inference_weights))
 
 
-def _add_reader_note(path: Path) -> None:
-    """transformers drops this key from each config that it saves, so it is added to the file."""
-    config = json.loads(path.read_bytes()) | {"transformers_weights": READER_NOTE}
-    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+def _finish(folder: Path, variant: str | None) -> None:
+    # transformers drops this key from each config that it saves, so it is added to the file.
+    config = json.loads((folder / "config.json").read_bytes()) | {"transformers_weights": READER_NOTE}
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    # It deletes the shards of an earlier save, but not its single file, which it prefers to the new shards.
+    stem = "model" if variant is None else f"model.{variant}"
+    if any(path.name.startswith(f"{stem}-00001-of-") for path in folder.glob("*.safetensors")):
+        (folder / f"{stem}.safetensors").unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -140,9 +140,11 @@ def test_training_layers_are_saved_in_float(floats, tmp_path):
 
     pk.convert_int8_model_to_inference_mode(model.model.layers[0])
     model.save_pretrained(tmp_path / "some")
-    again = load_cleanly(cls, tmp_path / "some")
-    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert torch.equal(output(again), output(model))
+    with torch.device("meta"):
+        empty = MODELS["llama"]()
+    for again in load_cleanly(cls, tmp_path / "some"), pk.load_int8(empty, tmp_path / "some"):
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert torch.equal(output(again), output(model))
 
 
 def test_no_more_than_one_layer_is_ever_in_float(floats, monkeypatch):
@@ -225,6 +227,48 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig())
 
 
+def _with_adapters(model):
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+
+
+def _with_a_compiled_block(model):
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+
+
+@pytest.mark.parametrize("wrap", [_with_adapters, _with_a_compiled_block])
+def test_layers_that_were_saved_under_other_names_are_an_error(floats, tmp_path, wrap):
+    model, rebuilt = quantized(floats, "llama"), MODELS["llama"]()
+    expected = output(model)
+    wrap(model)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lack model\.layers\.0\.self_attn\.q_proj\.weight.*call load_int8"):
+        tf.LlamaForCausalLM.from_pretrained(tmp_path)
+    if wrap is _with_adapters:  # load_int8 sees through torch.compile.
+        wrap(rebuilt)
+    assert torch.equal(output(pk.load_int8(rebuilt, tmp_path)), expected)
+
+
+@pytest.mark.parametrize("variant", [None, "int8"])
+def test_a_save_replaces_an_earlier_one_that_was_sharded_differently(tmp_path, variant):
+    for size in "1GB", "8KB", "1GB":
+        model = converted(MODELS["llama"]())
+        model.save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        assert_same(load_cleanly(type(model), tmp_path, variant=variant), model)
+
+
+def test_a_part_and_the_whole_model_each_save_their_own_description(tmp_path):
+    vision = tf.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4)
+    config = tf.LlavaConfig(vision_config=vision, text_config=tf.LlamaConfig(**TEXT), image_token_index=49)
+    model = converted(tf.LlavaForConditionalGeneration(config))
+    model.model.language_model.save_pretrained(tmp_path / "part")
+    assert_same(load_cleanly(tf.AutoModel, tmp_path / "part"), model.model.language_model)
+    for name in "int8", "float":
+        model.save_pretrained(tmp_path / name)
+        assert torch.equal(output(load_cleanly(type(model), tmp_path / name)), output(model))
+        if name == "int8":
+            pk.convert_to_float(model)
+
+
 def _quantization_of(folder):
     return {"quantization_config": json.loads((folder / "config.json").read_text())["quantization_config"]}
 
@@ -262,6 +306,12 @@ def test_other_heads_open_the_folder(floats, saved, tmp_path):
     body.save_pretrained(tmp_path / "body")
     classifier = tf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "body", num_labels=3)
     assert_same(classifier.model, body)
+
+    # This head has an int8 layer, and the next one needs a pooler that the files lack.
+    masked = converted(tf.BertForMaskedLM(tf.BertConfig(**SIZES, vocab_size=50)))
+    masked.save_pretrained(tmp_path / "bert")
+    classifier = tf.BertForSequenceClassification.from_pretrained(tmp_path / "bert")
+    assert torch.equal(output(classifier.bert), output(masked.bert))
 
 
 def test_a_layer_that_the_files_lack_is_initialized_and_stays_in_float(floats):

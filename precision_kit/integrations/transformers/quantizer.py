@@ -22,6 +22,14 @@ from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_n
 from precision_kit.int8.pretrained_format import QUANT_METHOD, READER_NOTE, Description, StoredLayer
 from precision_kit.int8.selection import as_names
 
+FloatWeights = dict[str, tuple[Int8Layer, str]]  # By key, the layer and name of each weight to quantize.
+
+
+_RENAMED_HINT = (
+    "If layers were wrapped when it was saved, as by peft or torch.compile, or named otherwise by another "
+    "release of transformers, build the model as it was then, and call load_int8(model, folder)."
+)
+
 
 @register_quantization_config(QUANT_METHOD)
 class Int8QuantizationConfig(QuantizationConfigMixin):
@@ -77,15 +85,13 @@ class Int8QuantizationConfig(QuantizationConfigMixin):
     ) -> Any:
         saved = "version" in config_dict
         options = {} if saved else {k: v for k, v in config_dict.items() if k != "quant_method"}
-        result = super().from_dict(options, return_unused_kwargs, **kwargs)
+        config, unused = super().from_dict(options, True, **kwargs)
         if saved:
             try:
-                (result[0] if return_unused_kwargs else result)._description = Description.from_json(
-                    config_dict
-                )
+                config._description = Description.from_json(config_dict)
             except FileError as error:
                 raise ValueError(f"Cannot load the int8 model: {error}") from error
-        return result
+        return (config, unused) if return_unused_kwargs else config
 
 
 @register_quantizer(QUANT_METHOD)
@@ -99,10 +105,9 @@ class Int8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Int8QuantizationConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.pre_quantized: bool = self.pre_quantized and quantization_config._description is not None
-        self._float_weights: dict[
-            str, tuple[Int8Layer, str]
-        ] = {}  # By key, those to quantize as they arrive.
-        self._awaited: dict[str, tuple[int, ...]] = {}  # By key, the shapes of the codes and scales to come.
+        self._float_weights: FloatWeights = {}
+        self._awaited: dict[str, tuple[int, ...]] = {}  # By key, the shapes of tensors that must be loaded.
+        self._unmatched: list[str] = []  # The names of saved layers that the model does not have.
         self._training: list[Int8Layer] = []  # The layers that were saved while they trained.
 
     def is_serializable(self) -> bool:
@@ -121,23 +126,23 @@ class Int8Quantizer(HfQuantizer):
             self._convert_as_described(model, config._description)
         else:
             convert_to_int8(model, **config._options())
+        if self.pre_quantized:
+            return
         for name, layer in int8_layers(model).items():
             weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer._weight_names}
-            if self.pre_quantized:
-                continue
             if tied.isdisjoint(weights):
                 self._float_weights |= weights
             elif config.include is None and config._description is None:
                 to_float(layer)  # It is not tied yet, so `convert_to_int8` could not tell.
 
     def _convert_as_described(self, model: Any, description: Description) -> None:
-        modules, prefix = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix + "."
+        modules = dict(model.named_modules(remove_duplicate=False))
+        names = _names_in_model(list(description.layers), modules, model.base_model_prefix + ".")
         unused = list(description.buffers)
-        for stored_name, stored in description.layers.items():
+        for name, (stored_name, stored) in zip(names, description.layers.items(), strict=True):
             unused += [f"{stored_name}.{matrix}" for matrix in stored.shapes if stored.inference]
-            # As in transformers, a model with a head and one without it open each other's files.
-            names = stored_name, stored_name.removeprefix(prefix), prefix + stored_name
-            if (name := next((name for name in names if name in modules), None)) is None:
+            if name not in modules:
+                self._unmatched.append(name)
                 continue
             layer = _converted(modules[name], name, stored)
             if self.pre_quantized and stored.inference:
@@ -147,10 +152,11 @@ class Int8Quantizer(HfQuantizer):
         if not (layers := int8_layers(model)):
             raise ValueError(
                 f"{type(model).__name__} has none of the int8 layers that were saved, such as "
-                f"{format_names(description.layers, 2)}: load the class that was saved."
+                f"{format_names(description.layers, 2)}: load the class that was saved. {_RENAMED_HINT}"
             )
         disable_fused_paths(model, set(layers.values()))
         if self.pre_quantized:
+            self._awaited |= _weights_beside(self._unmatched, modules, model.all_tied_weights_keys)
             _untie(model)
             ignored = {f"^{re.escape(key)}$" for key in unused}
             model._keys_to_ignore_on_load_unexpected = {
@@ -196,6 +202,11 @@ class Int8Quantizer(HfQuantizer):
         return _Quantize(self._float_weights)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._awaited and self._unmatched:
+            raise ValueError(
+                f"The files lack {format_names(self._awaited, 2)}, and hold int8 layers that the model does "
+                f"not have, such as {format_names(self._unmatched, 2)}. {_RENAMED_HINT}"
+            )
         if self._awaited:
             raise ValueError(
                 f"The config says that the model is stored in int8, and the files lack "
@@ -217,6 +228,35 @@ class Int8Quantizer(HfQuantizer):
             if layer._inference_weights and dtype not in (None, model.config.dtype):
                 layer.int8_original_dtype = dtype
         return convert_to_float(model)
+
+
+def _names_in_model(stored: list[str], modules: Mapping[str, nn.Module], prefix: str) -> list[str]:
+    """As in transformers, a model with a head and its body, which lies under `prefix`, share their files."""
+    spellings = stored, [name.removeprefix(prefix) for name in stored], [prefix + name for name in stored]
+    return max(spellings, key=lambda names: sum(name in modules for name in names))
+
+
+def _weights_beside(
+    unmatched: list[str], modules: Mapping[str, nn.Module], tied: Mapping[str, str]
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of the float layers' weights in each module that lacks a saved layer.
+
+    If the files lack one of these in turn, a layer has been renamed, and would get random weights. The root
+    does not count, since there one head may be exchanged for another.
+    """
+    owners = set()
+    for name in unmatched:
+        while name not in modules:
+            name = name.rpartition(".")[0]
+        owners.add(name)
+    return {
+        key: tuple(weight.shape)
+        for owner in sorted(owners - {""})
+        for name, module in modules[owner].named_modules(prefix=owner)
+        if kind_of(module) and not isinstance(module, Int8Layer)
+        for key, weight in module.named_parameters(name, recurse=False)
+        if key not in tied and key not in tied.values()
+    }
 
 
 def _converted(module: Any, name: str, stored: StoredLayer) -> Int8Layer:
@@ -245,11 +285,9 @@ def _untie(model: Any) -> None:
             owner.all_tied_weights_keys = {a: b for a, b in ties.items() if coded.isdisjoint((a, b))}
 
 
-def _settle_unloaded_layers(
-    model: Any, wanted: Mapping[str, tuple[Int8Layer, str]], training: list[Int8Layer]
-) -> None:
+def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int8Layer]) -> None:
     """Quantize the layers whose weights are tied, and leave in float those that transformers initialized."""
-    new = {layer: layer._layer_name for layer, _ in wanted.values() if not _is_inference(layer)}
+    new = {layer: layer._layer_name for layer, _ in wanted.values() if not layer._inference_weights}
     if wanted and len(new) == len({layer for layer, _ in wanted.values()}):
         raise ValueError(
             f"The files hold no float weight for any layer to quantize, such as {format_names(wanted, 2)}. "
@@ -268,14 +306,10 @@ def _settle_unloaded_layers(
     _untie(model)
 
 
-def _is_inference(layer: nn.Module) -> bool:
-    return isinstance(layer, Int8Layer) and bool(layer._inference_weights)
-
-
 class _Quantize(ConversionOps):
     """Replaces a layer's float weights by their codes, as soon as all of them have been read."""
 
-    def __init__(self, float_weights: dict[str, tuple[Int8Layer, str]]) -> None:
+    def __init__(self, float_weights: FloatWeights) -> None:
         self.float_weights = float_weights
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
