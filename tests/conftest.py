@@ -9,6 +9,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # One thread per worker, and per proces
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# torch lists the functions that `torch.device` redirects once, on first use. Were that inside transformers'
+# `from_pretrained`, which patches `torch.linspace`, later tests would not get its results on meta.
+with torch.device("meta"):
+    torch.empty(0)
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
