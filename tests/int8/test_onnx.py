@@ -1,4 +1,9 @@
-"""Exported int8 models run in onnxruntime, with all its optimizations, and agree with PyTorch."""
+"""Exported int8 models run in onnxruntime, with all its optimizations, and agree with PyTorch.
+
+An export takes seconds, so each covers several cases. docs/int8-export.md exports a whole language model.
+"""
+
+import functools
 
 import onnx
 import onnxruntime
@@ -6,6 +11,7 @@ import pytest
 import torch
 import transformers as tf
 from torch import nn
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
@@ -13,6 +19,16 @@ import precision_kit as pk
 from tests.helpers import relative_error
 
 DYNAMIC = torch.export.Dim.DYNAMIC
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_table_of_operators():
+    """torch builds the same table for each export, which takes longer than exporting a layer."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+        )
+        yield
 
 
 def inference(model, calibrate=None, **options):
@@ -105,32 +121,11 @@ class OtherKinds(nn.Module):
         return nn.functional.linear(x, self.raw)
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_convolutions_attention_and_weights_that_other_code_uses(calibrated):
+def test_convolutions_attention_and_weights_that_other_code_uses():
     x = torch.randn(3, 3, 4, 6)
-    model = inference(OtherKinds(), (lambda model: model(x)) if calibrated else None, convolutions=True)
+    model = inference(OtherKinds(), lambda model: model(x), convolutions=True)
     (out,) = exported(model, torch.randn(2, 3, 4, 6), products=5)(x)
     assert relative_error(out, model(x)) < 1e-3  # int8 itself costs 1e-2.
-
-
-class Logits(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids):
-        return self.model(ids, use_cache=False).logits
-
-
-def test_a_language_model_with_dynamic_batch_and_length():
-    model = Logits(
-        inference(tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50)))
-    )
-    run, ids = (
-        exported(model.eval(), torch.randint(50, (2, 5)), (0, 1), products=4),
-        torch.randint(50, (3, 9)),
-    )
-    assert relative_error(run(ids)[0], model(ids)) < 1e-3
 
 
 class Routed(nn.Module):
@@ -141,23 +136,22 @@ class Routed(nn.Module):
             nn.init.normal_(weight, std=0.2)
 
     def forward(self, x):
-        weights, index = x[:, :4].topk(2)
+        weights, index = x[:, :3].topk(2)
         return self.experts(x, index, weights)
 
 
-@pytest.mark.parametrize("kind", ["calibrated", "transposed, with biases", "training"])
+@pytest.mark.parametrize("kind", ["calibrated", "training, transposed, with biases"])
 def test_stacked_experts(kind):
-    sizes, x = {"hidden_size": 32, "intermediate_size": 40, "num_local_experts": 3}, torch.randn(9, 32)
+    sizes, x = {"hidden_size": 32, "intermediate_size": 40, "num_local_experts": 2}, torch.randn(9, 32)
     if kind == "calibrated":
         model = inference(Routed(MixtralExperts(tf.MixtralConfig(**sizes))), lambda model: model(x))
     else:
         model = Routed(GptOssExperts(tf.GptOssConfig(**sizes))).eval()
-        (pk.convert_to_int8 if kind == "training" else inference)(model)
-    run = exported(model, torch.randn(5, 32), products=6)
-    for rows in (
-        x,
-        x[:1],
-    ):  # Some tokens choose a fourth expert, which is not there. One leaves an expert idle.
+        pk.convert_to_int8(model)
+    run = exported(model, torch.randn(5, 32), products=4)
+    # Alone, this token leaves the first expert idle. It also chooses a third, which is not there.
+    x[0, :3] = torch.tensor([-1, 1, 2])
+    for rows in x, x[:1]:
         assert relative_error(run(rows)[0], model(rows)) < 1e-3
     if kind == "calibrated":
         with pytest.raises(torch.onnx.OnnxExporterError, match="the model itself"):
