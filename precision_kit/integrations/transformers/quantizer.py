@@ -1,7 +1,9 @@
 """`from_pretrained` in int8: from float weights, one layer at a time, or from a folder that holds codes."""
 
+import ctypes
 import dataclasses
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -306,6 +308,12 @@ def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int
     _untie(model)
 
 
+def _return_free_memory() -> None:
+    """glibc keeps the pages of freed tensors that lie between codes, which adds up to half the float model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 class _Quantize(ConversionOps):
     """Replaces a layer's float weights by their codes, as soon as all of them have been read."""
 
@@ -333,6 +341,7 @@ class _Quantize(ConversionOps):
             setattr(layer, name, weight)
             if not any(layer._weight(other).is_meta for other in layer._weight_names):
                 layer.prepare_for_eval()
+                _return_free_memory()
                 for other, quantized in layer._quantized().items():
                     result |= quantized.entries(key.removesuffix(name) + other)
         return result
