@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 
 import precision_kit as pk
 from precision_kit.int8.convert import int8_layers
@@ -214,6 +214,8 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
     shutil.copy(folder / "config.json", saved)
     with pytest.raises(RuntimeError):
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig(), ignore_mismatched_sizes=True)
+    with pytest.raises(ValueError, match="config does not say so"):
+        cls.from_pretrained(saved, ignore_mismatched_sizes=True)
     with pytest.raises(ValueError, match=r"needs the config\.json"):
         pk.load_int8(MODELS["llama"](), saved)
     pk.save_int8(converted(MODELS["llama"]()), saved / "model.safetensors")
@@ -225,6 +227,20 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
     )
     with pytest.raises(ValueError, match="use load_int8"):
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig())
+
+
+@pytest.mark.filterwarnings("ignore:The files hold no weights")
+@pytest.mark.parametrize("options", [{}, {"quantization_config": Int8QuantizationConfig()}])
+def test_codes_that_the_config_does_not_announce_are_an_error(tmp_path, options):
+    """A plain state dict beside a float config, as release 0.1 or accelerate's save_model leaves it."""
+    model = MODELS["llama"]()
+    converted(model.model.layers[1])
+    model.config.save_pretrained(tmp_path)
+    save_model(model, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight_int8.*call load_int8"):
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    pk.load_int8(MODELS["llama"](), tmp_path).save_pretrained(tmp_path)
+    assert_same(load_cleanly(tf.AutoModelForCausalLM, tmp_path), model)
 
 
 def _with_adapters(model):

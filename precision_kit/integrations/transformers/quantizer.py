@@ -2,13 +2,15 @@
 
 import ctypes
 import dataclasses
+import functools
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -345,3 +347,30 @@ class _Quantize(ConversionOps):
                 for other, quantized in layer._quantized().items():
                     result |= quantized.entries(key.removesuffix(name) + other)
         return result
+
+
+def _refusing_ignored_codes(original: Callable[..., Any]) -> Any:
+    """Wraps `from_pretrained`, since no quantizer is asked about codes that the config does not announce.
+
+    Such folders come from a plain state dict, and from `save_pretrained` under release 0.1.
+    """
+
+    @functools.wraps(original)
+    def from_pretrained(cls: type, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, info = original(cls, *args, output_loading_info=True, **kwargs)
+        quantizer, ignored = getattr(model, "hf_quantizer", None), set(info["unexpected_keys"])
+        announced = isinstance(quantizer, Int8Quantizer) and quantizer.pre_quantized
+        codes = sorted(key for key in ignored if key.endswith("_int8") and f"{key[:-5]}_rotation" in ignored)
+        if codes and not announced and (info["missing_keys"] or info["mismatched_keys"]):
+            raise ValueError(
+                f"The files hold int8 codes, such as {format_names(codes, 2)}, and the config does not say "
+                "so. Those layers would get random weights: build the model, and call "
+                "load_int8(model, folder). Its save_pretrained then writes a folder that opens here."
+            )
+        return (model, info) if output_loading_info else model
+
+    return classmethod(from_pretrained)
+
+
+_model_class: Any = PreTrainedModel
+_model_class.from_pretrained = _refusing_ignored_codes(_model_class.from_pretrained.__func__)
