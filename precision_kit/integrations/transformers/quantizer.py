@@ -1,12 +1,16 @@
 """`from_pretrained` in int8: from float weights, one layer at a time, or from a folder that holds codes."""
 
+import ctypes
 import dataclasses
+import functools
 import re
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -21,6 +25,14 @@ from precision_kit.int8.layers.base import Int8Layer, checked_config
 from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_not_convertible
 from precision_kit.int8.pretrained_format import QUANT_METHOD, READER_NOTE, Description, StoredLayer
 from precision_kit.int8.selection import as_names
+
+FloatWeights = dict[str, tuple[Int8Layer, str]]  # By key, the layer and name of each weight to quantize.
+
+
+_RENAMED_HINT = (
+    "If layers were wrapped when it was saved, as by peft or torch.compile, or named otherwise by another "
+    "release of transformers, build the model as it was then, and call load_int8(model, folder)."
+)
 
 
 @register_quantization_config(QUANT_METHOD)
@@ -77,15 +89,13 @@ class Int8QuantizationConfig(QuantizationConfigMixin):
     ) -> Any:
         saved = "version" in config_dict
         options = {} if saved else {k: v for k, v in config_dict.items() if k != "quant_method"}
-        result = super().from_dict(options, return_unused_kwargs, **kwargs)
+        config, unused = super().from_dict(options, True, **kwargs)
         if saved:
             try:
-                (result[0] if return_unused_kwargs else result)._description = Description.from_json(
-                    config_dict
-                )
+                config._description = Description.from_json(config_dict)
             except FileError as error:
                 raise ValueError(f"Cannot load the int8 model: {error}") from error
-        return result
+        return (config, unused) if return_unused_kwargs else config
 
 
 @register_quantizer(QUANT_METHOD)
@@ -99,10 +109,9 @@ class Int8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Int8QuantizationConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.pre_quantized: bool = self.pre_quantized and quantization_config._description is not None
-        self._float_weights: dict[
-            str, tuple[Int8Layer, str]
-        ] = {}  # By key, those to quantize as they arrive.
-        self._awaited: dict[str, tuple[int, ...]] = {}  # By key, the shapes of the codes and scales to come.
+        self._float_weights: FloatWeights = {}
+        self._awaited: dict[str, tuple[int, ...]] = {}  # By key, the shapes of tensors that must be loaded.
+        self._unmatched: list[str] = []  # The names of saved layers that the model does not have.
         self._training: list[Int8Layer] = []  # The layers that were saved while they trained.
 
     def is_serializable(self) -> bool:
@@ -121,23 +130,23 @@ class Int8Quantizer(HfQuantizer):
             self._convert_as_described(model, config._description)
         else:
             convert_to_int8(model, **config._options())
+        if self.pre_quantized:
+            return
         for name, layer in int8_layers(model).items():
             weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer._weight_names}
-            if self.pre_quantized:
-                continue
             if tied.isdisjoint(weights):
                 self._float_weights |= weights
             elif config.include is None and config._description is None:
                 to_float(layer)  # It is not tied yet, so `convert_to_int8` could not tell.
 
     def _convert_as_described(self, model: Any, description: Description) -> None:
-        modules, prefix = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix + "."
+        modules = dict(model.named_modules(remove_duplicate=False))
+        names = _names_in_model(list(description.layers), modules, model.base_model_prefix + ".")
         unused = list(description.buffers)
-        for stored_name, stored in description.layers.items():
+        for name, (stored_name, stored) in zip(names, description.layers.items(), strict=True):
             unused += [f"{stored_name}.{matrix}" for matrix in stored.shapes if stored.inference]
-            # As in transformers, a model with a head and one without it open each other's files.
-            names = stored_name, stored_name.removeprefix(prefix), prefix + stored_name
-            if (name := next((name for name in names if name in modules), None)) is None:
+            if name not in modules:
+                self._unmatched.append(name)
                 continue
             layer = _converted(modules[name], name, stored)
             if self.pre_quantized and stored.inference:
@@ -147,10 +156,11 @@ class Int8Quantizer(HfQuantizer):
         if not (layers := int8_layers(model)):
             raise ValueError(
                 f"{type(model).__name__} has none of the int8 layers that were saved, such as "
-                f"{format_names(description.layers, 2)}: load the class that was saved."
+                f"{format_names(description.layers, 2)}: load the class that was saved. {_RENAMED_HINT}"
             )
         disable_fused_paths(model, set(layers.values()))
         if self.pre_quantized:
+            self._awaited |= _weights_beside(self._unmatched, modules, model.all_tied_weights_keys)
             _untie(model)
             ignored = {f"^{re.escape(key)}$" for key in unused}
             model._keys_to_ignore_on_load_unexpected = {
@@ -196,6 +206,11 @@ class Int8Quantizer(HfQuantizer):
         return _Quantize(self._float_weights)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._awaited and self._unmatched:
+            raise ValueError(
+                f"The files lack {format_names(self._awaited, 2)}, and hold int8 layers that the model does "
+                f"not have, such as {format_names(self._unmatched, 2)}. {_RENAMED_HINT}"
+            )
         if self._awaited:
             raise ValueError(
                 f"The config says that the model is stored in int8, and the files lack "
@@ -217,6 +232,35 @@ class Int8Quantizer(HfQuantizer):
             if layer._inference_weights and dtype not in (None, model.config.dtype):
                 layer.int8_original_dtype = dtype
         return convert_to_float(model)
+
+
+def _names_in_model(stored: list[str], modules: Mapping[str, nn.Module], prefix: str) -> list[str]:
+    """As in transformers, a model with a head and its body, which lies under `prefix`, share their files."""
+    spellings = stored, [name.removeprefix(prefix) for name in stored], [prefix + name for name in stored]
+    return max(spellings, key=lambda names: sum(name in modules for name in names))
+
+
+def _weights_beside(
+    unmatched: list[str], modules: Mapping[str, nn.Module], tied: Mapping[str, str]
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of the float layers' weights in each module that lacks a saved layer.
+
+    If the files lack one of these in turn, a layer has been renamed, and would get random weights. The root
+    does not count, since there one head may be exchanged for another.
+    """
+    owners = set()
+    for name in unmatched:
+        while name not in modules:
+            name = name.rpartition(".")[0]
+        owners.add(name)
+    return {
+        key: tuple(weight.shape)
+        for owner in sorted(owners - {""})
+        for name, module in modules[owner].named_modules(prefix=owner)
+        if kind_of(module) and not isinstance(module, Int8Layer)
+        for key, weight in module.named_parameters(name, recurse=False)
+        if key not in tied and key not in tied.values()
+    }
 
 
 def _converted(module: Any, name: str, stored: StoredLayer) -> Int8Layer:
@@ -245,11 +289,9 @@ def _untie(model: Any) -> None:
             owner.all_tied_weights_keys = {a: b for a, b in ties.items() if coded.isdisjoint((a, b))}
 
 
-def _settle_unloaded_layers(
-    model: Any, wanted: Mapping[str, tuple[Int8Layer, str]], training: list[Int8Layer]
-) -> None:
+def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int8Layer]) -> None:
     """Quantize the layers whose weights are tied, and leave in float those that transformers initialized."""
-    new = {layer: layer._layer_name for layer, _ in wanted.values() if not _is_inference(layer)}
+    new = {layer: layer._layer_name for layer, _ in wanted.values() if not layer._inference_weights}
     if wanted and len(new) == len({layer for layer, _ in wanted.values()}):
         raise ValueError(
             f"The files hold no float weight for any layer to quantize, such as {format_names(wanted, 2)}. "
@@ -268,14 +310,16 @@ def _settle_unloaded_layers(
     _untie(model)
 
 
-def _is_inference(layer: nn.Module) -> bool:
-    return isinstance(layer, Int8Layer) and bool(layer._inference_weights)
+def _return_free_memory() -> None:
+    """glibc keeps the pages of freed tensors that lie between codes, which adds up to half the float model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class _Quantize(ConversionOps):
     """Replaces a layer's float weights by their codes, as soon as all of them have been read."""
 
-    def __init__(self, float_weights: dict[str, tuple[Int8Layer, str]]) -> None:
+    def __init__(self, float_weights: FloatWeights) -> None:
         self.float_weights = float_weights
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -299,6 +343,34 @@ class _Quantize(ConversionOps):
             setattr(layer, name, weight)
             if not any(layer._weight(other).is_meta for other in layer._weight_names):
                 layer.prepare_for_eval()
+                _return_free_memory()
                 for other, quantized in layer._quantized().items():
                     result |= quantized.entries(key.removesuffix(name) + other)
         return result
+
+
+def _refusing_ignored_codes(original: Callable[..., Any]) -> Any:
+    """Wraps `from_pretrained`, since no quantizer is asked about codes that the config does not announce.
+
+    Such folders come from a plain state dict, and from `save_pretrained` under release 0.1.
+    """
+
+    @functools.wraps(original)
+    def from_pretrained(cls: type, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, info = original(cls, *args, output_loading_info=True, **kwargs)
+        quantizer, ignored = getattr(model, "hf_quantizer", None), set(info["unexpected_keys"])
+        announced = isinstance(quantizer, Int8Quantizer) and quantizer.pre_quantized
+        codes = sorted(key for key in ignored if key.endswith("_int8") and f"{key[:-5]}_rotation" in ignored)
+        if codes and not announced and (info["missing_keys"] or info["mismatched_keys"]):
+            raise ValueError(
+                f"The files hold int8 codes, such as {format_names(codes, 2)}, and the config does not say "
+                "so. Those layers would get random weights: build the model, and call "
+                "load_int8(model, folder). Its save_pretrained then writes a folder that opens here."
+            )
+        return (model, info) if output_loading_info else model
+
+    return classmethod(from_pretrained)
+
+
+_model_class: Any = PreTrainedModel
+_model_class.from_pretrained = _refusing_ignored_codes(_model_class.from_pretrained.__func__)
