@@ -34,7 +34,10 @@ def _scaler_state(scaler: LossScaler | None, saved: Mapping[str, Any] | None) ->
         trial.load_state_dict(saved)
         if trial.dynamic:
             return saved
-    logger.warning("The state has no dynamic loss scale, so the scale starts from %g.", scaler.get_scale())
+    logger.warning(
+        "The state has no dynamic loss scale, so the scale starts from %g unless it is loaded separately.",
+        scaler.get_scale(),
+    )
     return None
 
 
