@@ -176,6 +176,12 @@ class AmpOptimizer(Optimizer, Joinable):
         return results[0] if len(results) == 1 else results
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A `GradScaler` reads this before its step, which with masters fails before it reaches ours."""
+        warn_if_bare()
+        return False
+
+    @property
     def optimizers(self) -> tuple[Optimizer, ...]:
         """The wrapped optimizers."""
         return self._engine.members
