@@ -22,14 +22,34 @@ def refuse_engine(name: str, setting: str) -> ValueError:
     )
 
 
-def refuse_masters(params: Iterable[Tensor], options: Mapping[str, Any], name: str) -> None:
+def refuse_masters(optimizer: Optimizer, name: str) -> None:
     """For FSDP2, whose state the frameworks save by torch's `get_optimizer_state_dict`."""
-    half = any(p.requires_grad and p.dtype in (torch.float16, torch.bfloat16) for p in params)
-    if half and options.get("master_weights") is not False:
+    if isinstance(optimizer, AmpOptimizer) and set(optimizer.model_parameters()) != set(_params(optimizer)):
         raise ValueError(
             f"{name} saves the optimizer in a way that leaves out fp32 masters. Load the model in fp32: its "
             "shards then serve as the masters, and FSDP2's mixed precision policy can cast them."
         )
+
+
+class ScalerView:
+    """Takes the place of a framework's `GradScaler`, for the framework to save and load, and users to read.
+
+    The optimizer's state has the scale too, but not under FSDP2, nor in a `GradScaler` run's checkpoint.
+    """
+
+    def __init__(self, scaler: LossScaler) -> None:
+        self._scaler = scaler
+
+    def get_scale(self) -> float:
+        return self._scaler.get_scale()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A static scale, now or in `state`, is a setting, and so is not loaded."""
+        if self._scaler.dynamic and state.get("min_scale", 0) != state.get("max_scale"):
+            self._scaler.load_state_dict(state)
 
 
 class AmpOptimizers:
@@ -63,15 +83,26 @@ class AmpOptimizers:
         """The members' scaler, or None."""
         return self.members[0].scaler if self.members else None
 
-    def wrap(self, optimizer: Optimizer, model: nn.Module | None) -> AmpOptimizer:
-        """Add a plain optimizer, or one that the user has wrapped, and return its wrapper."""
-        if (known := self.find(optimizer)) is not None:
-            return known
+    @property
+    def scaler_view(self) -> ScalerView | None:
+        return None if self.scaler is None else ScalerView(self.scaler)
+
+    def check(self, optimizer: Optimizer) -> None:
+        """Raise if this optimizer cannot join the members."""
+        if self.find(optimizer) is not None:
+            return
         if isinstance(optimizer, AmpOptimizer):
             self._check_wrapped(optimizer)
             self._check_separate(optimizer.model_parameters())
         else:
             self._check_separate(_params(optimizer))
+
+    def wrap(self, optimizer: Optimizer, model: nn.Module | None) -> AmpOptimizer:
+        """Add a plain optimizer, or one that the user has wrapped, and return its wrapper."""
+        if (known := self.find(optimizer)) is not None:
+            return known
+        self.check(optimizer)
+        if not isinstance(optimizer, AmpOptimizer):
             shared = {"loss_scale": self.scaler or 1} if self.members else {}
             optimizer = AmpOptimizer(optimizer, model, dtype=self.dtype, **{**self.options, **shared})
         self.members.append(optimizer)

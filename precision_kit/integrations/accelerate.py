@@ -15,10 +15,17 @@ import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import AutocastKwargs, DistributedType, parse_flag_from_env
+from accelerate.utils import (
+    AutocastKwargs,
+    DistributedType,
+    convert_outputs_to_fp32,
+    get_mixed_precision_context_manager,
+    parse_flag_from_env,
+)
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_kit import AmpOptimizer
 from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine, refuse_masters
 
 __all__ = ["AmpAccelerator"]
@@ -62,14 +69,24 @@ class _Autocast(AutocastKwargs):
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):
-    """What `prepare` returns for an optimizer. Its `optimizer` is the `AmpOptimizer`."""
+    """What `prepare` returns for an optimizer. Its `optimizer` is the `AmpOptimizer`.
+
+    Attributes:
+        keep_gradients: Whether the model's gradients outlast the step, which zeroes those beside a master.
+    """
+
+    keep_gradients = False
 
     @property
     def step_was_skipped(self) -> bool:
         return self.optimizer.step_was_skipped
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
+        weights = self.optimizer.model_parameters() if self.keep_gradients else ()
+        kept = [(weight, weight.grad.clone()) for weight in weights if weight.grad is not None]
         super().step(closure)  # This frame tells AmpOptimizer that it is not bare.
+        for weight, grad in kept:
+            weight.grad = grad
 
 
 class AmpAccelerator(Accelerator):
@@ -119,6 +136,7 @@ class AmpAccelerator(Accelerator):
             )
         self._amp = optimizers
         self._known_models: list[nn.Module] = []
+        self._unwrapped: list[_PreparedOptimizer] | None = None  # A list while `prepare` runs.
         self.native_amp = optimizers.dtype != torch.float32
         self.autocast_handler = self._with_dtype(self.autocast_handler)
 
@@ -135,8 +153,22 @@ class AmpAccelerator(Accelerator):
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """As `Accelerator.prepare`. The `optimizer` of each returned optimizer is its `AmpOptimizer`."""
-        self._remember(arg for arg in args if isinstance(arg, nn.Module))
-        return super().prepare(*args, **kwargs)
+        models = [arg for arg in args if isinstance(arg, nn.Module)]
+        self._remember(models)
+        # Optimizers are wrapped last, because accelerate may yet move, cast or shard their parameters.
+        self._unwrapped = waiting = []
+        try:
+            result = super().prepare(*args, **kwargs)
+        finally:
+            self._unwrapped = None
+        for prepared in waiting:
+            self._wrap(prepared)
+        if self.is_fsdp2 and self.native_amp and self.mixed_precision == "no":
+            # Under FSDP2 accelerate adds no autocast. For its own `mixed_precision` it has FSDP2 cast.
+            autocast = get_mixed_precision_context_manager(True, self.autocast_handler)
+            for model in models:
+                model.forward = convert_outputs_to_fp32(autocast(model.forward))
+        return result
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         self._remember([model])
@@ -153,8 +185,9 @@ class AmpAccelerator(Accelerator):
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if isinstance(optimizer, _PreparedOptimizer):  # Again, after `free_memory`.
-            if optimizer.optimizer not in self._amp.members:
+            if isinstance(optimizer.optimizer, AmpOptimizer) and self._amp.find(optimizer.optimizer) is None:
                 self._amp.members.append(optimizer.optimizer)
+                self.scaler = self._amp.scaler_view
             return super().prepare_optimizer(optimizer, device_placement)
         if isinstance(optimizer, AcceleratedOptimizer):
             raise ValueError("This optimizer was prepared by another Accelerator: pass the plain one.")
@@ -163,21 +196,35 @@ class AmpAccelerator(Accelerator):
                 f"{type(optimizer).__name__} updates the weights during the backward pass, before their "
                 "gradients can be unscaled or checked. Use an optimizer that updates in step()."
             )
-        if self.is_fsdp2:
-            weights = (param for group in optimizer.param_groups for param in group["params"])
-            refuse_masters(weights, self._amp.options, "With FSDP2, accelerate")
-        model, self.scaler = self._model_of(optimizer), None  # It would be driven as a GradScaler.
+        self._amp.check(optimizer)
+        self._check_sharding(optimizer)
+        self.scaler = None  # accelerate would have the new optimizer drive it, as a GradScaler.
         prepared = super().prepare_optimizer(optimizer, device_placement)
-        prepared.optimizer, prepared.__class__ = self._amp.wrap(optimizer, model), _PreparedOptimizer
-        if self.is_fsdp2:  # The optimizer's state is then saved without the scale, but `scaler` is saved.
-            self.scaler = self._amp.scaler
+        self.scaler, prepared.__class__ = self._amp.scaler_view, _PreparedOptimizer
+        if self._unwrapped is None:
+            self._wrap(prepared)
+        else:
+            self._unwrapped.append(prepared)
         return prepared
+
+    def _wrap(self, prepared: _PreparedOptimizer) -> None:
+        prepared.optimizer = self._amp.wrap(prepared.optimizer, self._model_of(prepared))
+        self.scaler = self._amp.scaler_view
+        self._check_sharding(prepared.optimizer)
+
+    def _check_sharding(self, optimizer: Optimizer) -> None:
+        if self.is_fsdp2:
+            refuse_masters(optimizer, "With FSDP2, accelerate")
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
         """As `Accelerator.prepare_scheduler`. It waits when its own optimizer has skipped a step."""
         prepared = super().prepare_scheduler(scheduler)
-        own = self._amp.find(getattr(prepared.scheduler, "optimizer", None))
-        prepared.optimizers = [o for o in prepared.optimizers if o.optimizer is own] or prepared.optimizers
+        own = getattr(prepared.scheduler, "optimizer", None)
+        prepared.optimizers = [
+            each
+            for each in prepared.optimizers
+            if own in (each, each.optimizer, *getattr(each.optimizer, "optimizers", ()))
+        ] or prepared.optimizers
         return prepared
 
     def free_memory(self, *objects: Any) -> Any:

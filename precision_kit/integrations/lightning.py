@@ -16,13 +16,12 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer
-from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine, refuse_masters
+from precision_kit.integrations._optimizers import AmpOptimizers, ScalerView, refuse_engine, refuse_masters
 
 __all__ = ["AmpPrecision"]
 
@@ -93,8 +92,6 @@ class AmpPrecision(Precision):
         trainer = module.trainer
         if isinstance(trainer.strategy, DeepSpeedStrategy):
             raise refuse_engine("DeepSpeed", "strategy= from the Trainer")
-        if isinstance(trainer.strategy, ModelParallelStrategy) and trainer.state.fn == TrainerFn.FITTING:
-            refuse_masters(module.parameters(), self._amp.options, "ModelParallelStrategy")
         half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
         finetunes = any(isinstance(each, BaseFinetuning) for each in trainer.callbacks)  # type: ignore[attr-defined]
         if half and finetunes and self._amp.options.get("master_weights") is not False:
@@ -111,19 +108,28 @@ class AmpPrecision(Precision):
         self._amp.members = [member for member in self._amp.members if member in optimizers]
         # If `configure_optimizers` returns None, Lightning makes one without groups.
         wrapped = [self._amp.wrap(each, self._module) if each.param_groups else each for each in optimizers]
+        if self._module is not None and isinstance(self._module.trainer.strategy, ModelParallelStrategy):
+            for each in wrapped:
+                refuse_masters(each, "ModelParallelStrategy")
         if self._module is not None and len(wrapped) > 1:
             for name in _TOGGLES:
                 setattr(self._module, name, functools.partial(_toggle_weights, self._module, name))
         return model, wrapped, lr_schedulers
 
+    @property
+    def scaler(self) -> ScalerView | None:
+        """What `trainer.scaler` returns. Its `get_scale()` reads the loss scale."""
+        return self._amp.scaler_view
+
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale. The optimizers' state has it too, except under `ModelParallelStrategy`."""
-        return {} if self._amp.scaler is None else self._amp.scaler.state_dict()
+        return {} if self.scaler is None else self.scaler.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        scaler = self._amp.scaler  # A static scale, now or then, is a setting and not state.
-        if scaler is not None and scaler.dynamic and state_dict["min_scale"] < state_dict["max_scale"]:
-            scaler.load_state_dict(state_dict)
+        if self.scaler is not None and state_dict:
+            self.scaler.load_state_dict(state_dict)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.load_state_dict(checkpoint.get("MixedPrecision", {}))  # From a run with precision="16-mixed".
 
     def teardown(self) -> None:
         if self._module is not None:

@@ -1,5 +1,6 @@
 """One small Llama run, and the plain `AmpOptimizer` loop that each framework must match."""
 
+import functools
 import os
 
 import torch
@@ -9,14 +10,16 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import precision_kit as pk
 
-STEPS, MICRO_BATCHES, BATCH, SAVED_AT, OVERFLOW_AT = 6, 3, 2, 3, 1
+STEPS, MICRO_BATCHES, BATCH, SAVED_AT, OVERFLOW_AT = 6, 2, 2, 3, 1
 LR, MAX_NORM, MAX_VALUE = 1e-2, 0.5, 1e-3
 POISON = 63  # A batch that starts with this token overflows.
 CASES = {  # The weights' dtype, autocast's, and whether the layers are int8.
     "fp16": (torch.float16, torch.float16, False),
     "fp16-int8": (torch.float16, torch.float16, True),
     "bf16": (torch.bfloat16, torch.bfloat16, False),
+    "bf16-int8": (torch.bfloat16, torch.bfloat16, True),
     "fp32": (torch.float32, torch.float16, False),
+    "fp32-int8": (torch.float32, torch.float16, True),
 }
 
 
@@ -31,7 +34,7 @@ def llama(case="fp16"):
     with pk.temporary_seed(0):
         model = LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)).to(dtype)
     if int8:
-        pk.convert_to_int8(model)
+        pk.convert_to_int8(model, include=["*.q_proj", "*.down_proj"])  # Two of seven, to save time.
         assert any(isinstance(module, pk.Int8Linear) for module in model.modules())
     model.model.embed_tokens.register_forward_hook(_overflow_on_poison)
     return model
@@ -80,6 +83,11 @@ def outcome(model, optimizer):
 
 def plain_loop(case="fp16", clip="in step", scheduler_waits=True):
     """Returns the outcome and each step's norm. `clip` is "in step", "at once" or "value"."""
+    return _plain_loop(case, clip, scheduler_waits)
+
+
+@functools.cache
+def _plain_loop(case, clip, scheduler_waits):
     model = llama(case)
     inner, scheduler = adamw(model)
     forward = torch.nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model

@@ -173,6 +173,26 @@ def test_optimizers_that_cannot_share_the_run_are_refused():
         accelerator.clip_grad_norm_([weight, *other.parameters()], 1.0)
 
 
+def test_a_checkpoint_of_a_run_with_a_grad_scaler_brings_its_scale(tmp_path):
+    plain, model = Accelerator(cpu=True), nn.ParameterDict({"w": torch.ones(2)})
+    plain.scaler = torch.amp.GradScaler("cpu", 32)  # What mixed_precision="fp16" makes on a GPU.
+    plain.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+    plain.save_state(tmp_path)
+    for options, scale in (({}, 32), ({"loss_scale": 8}, 8)):
+        accelerator, _, (optimizer,) = prepared(**options)
+        accelerator.load_state(tmp_path)
+        assert optimizer.optimizer.loss_scale == accelerator.scaler.get_scale() == scale
+
+
+def test_a_bare_optimizer_under_a_grad_scaler_names_the_plugin():
+    accelerator, weight = Accelerator(cpu=True), nn.Parameter(torch.ones(2).half())
+    accelerator.scaler = torch.amp.GradScaler("cpu", 32)
+    optimizer = accelerator.prepare(pk.AmpOptimizer(torch.optim.SGD([weight])))
+    accelerator.backward(loss_with(weight, 1.0, 1.0))
+    with pytest.warns(pk.PrecisionKitWarning, match="AmpAccelerator"), pytest.raises(AssertionError):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_bare_optimizer_names_the_plugin(dtype):
     accelerator, model = Accelerator(cpu=True), nn.Linear(2, 1)

@@ -12,7 +12,8 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.plugins.precision import MixedPrecision
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.data import DataLoader
@@ -27,7 +28,9 @@ pytestmark = pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarnin
 def make_trainer(*plugins, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "max_epochs": 1}
     plugins = [*plugins, LightningEnvironment()]
-    return lightning.Trainer(accelerator="cpu", plugins=plugins, **{**quiet, **options})
+    return lightning.Trainer(
+        accelerator="cpu", plugins=plugins, enable_model_summary=False, **{**quiet, **options}
+    )
 
 
 class Llama(lightning.LightningModule):
@@ -158,6 +161,17 @@ def test_lbfgs_gets_its_closure():
     assert module.backbone[0].tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_a_batch_without_a_loss_changes_nothing(algorithm):
+    class Skipping(Quadratic):
+        def training_step(self, batch):
+            return super().training_step(batch) if batch else None
+
+    module = Skipping(lambda weights: torch.optim.SGD(weights, 16, momentum=0.5), torch.float16)
+    make_trainer(AmpPrecision(), gradient_clip_val=1.0, gradient_clip_algorithm=algorithm).fit(module, [1, 0])
+    assert module.backbone[0].tolist() == [2, 2]
+
+
 def test_optimizers_may_be_missing_or_made_again():
     with pytest.warns(UserWarning, match="no optimizer"):
         make_trainer(AmpPrecision()).fit(Quadratic(lambda _: None), [0])
@@ -176,12 +190,28 @@ def test_conflicts_are_refused_at_set_up():
     module.backbone = nn.Linear(1, 1).half()
     with pytest.raises(ValueError, match="Keep the weights in fp32"):
         make_trainer(AmpPrecision(), callbacks=[BackboneFinetuning()]).fit(module, [0])
-    module.requires_grad_()
-    module.trainer.state.fn = "fit"
-    for kind, fix in ((DeepSpeedStrategy, "Remove strategy"), (ModelParallelStrategy, "model in fp32")):
-        module.trainer._accelerator_connector.strategy = object.__new__(kind)  # No DeepSpeed is installed.
-        with pytest.raises(ValueError, match=fix):
-            AmpPrecision().convert_module(module)
+    module.trainer._accelerator_connector.strategy = object.__new__(DeepSpeedStrategy)  # It is not installed.
+    with pytest.raises(ValueError, match="Remove strategy"):
+        AmpPrecision().convert_module(module)
+
+
+def with_grad_scaler():
+    """What precision="16-mixed" makes on a GPU."""
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 32))
+
+
+def test_a_checkpoint_of_a_run_with_a_grad_scaler_brings_its_scale(tmp_path):
+    plain, resumed = make_trainer(with_grad_scaler()), make_trainer(AmpPrecision(), max_epochs=2)
+    plain.fit(Quadratic(torch.optim.SGD), [0])
+    plain.save_checkpoint(tmp_path / "plain.ckpt")
+    resumed.fit(Quadratic(torch.optim.SGD), [0], ckpt_path=tmp_path / "plain.ckpt")
+    assert resumed.optimizers[0].loss_scale == resumed.scaler.get_scale() == 32
+
+
+def test_a_bare_optimizer_under_a_grad_scaler_names_the_plugin():
+    module = Quadratic(lambda weights: pk.AmpOptimizer(torch.optim.SGD(weights)), torch.float16)
+    with pytest.warns(pk.PrecisionKitWarning, match="AmpPrecision"), pytest.raises(AssertionError):
+        make_trainer(with_grad_scaler()).fit(module, [0])
 
 
 def test_a_bare_optimizer_names_the_plugin():

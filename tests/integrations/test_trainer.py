@@ -77,19 +77,56 @@ def test_the_clip_is_left_to_the_step(tmp_path, monkeypatch):
     runs.assert_same_norms(norms, runs.plain_loop()[1][:1])
 
 
-def test_a_callback_sees_clipped_true_gradients(tmp_path):
+@pytest.mark.parametrize("event", ["on_pre_optimizer_step", "on_optimizer_step"])
+def test_a_callback_sees_clipped_true_gradients(event, tmp_path):
     seen = []
 
-    class Watch(TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-            seen.append(
-                torch.cat([weight.grad.flatten() for weight in model.parameters()]).double().norm().item()
-            )
+    def watch(self, args, state, control, model, **kwargs):
+        seen.append(
+            torch.cat([weight.grad.flatten() for weight in model.parameters()]).double().norm().item()
+        )
 
-    actual, _ = train(build(tmp_path, callbacks=[Watch()]))
+    actual, _ = train(build(tmp_path, callbacks=[type("Watch", (TrainerCallback,), {event: watch})]))
     runs.assert_identical(actual, runs.plain_loop(clip="at once")[0])
     assert not math.isfinite(seen.pop(runs.OVERFLOW_AT))
     assert seen == pytest.approx([runs.MAX_NORM] * (runs.STEPS - 1), rel=1e-3)
+
+
+def test_the_norm_is_the_models_if_the_optimizer_has_more(tmp_path):
+    model, extra = runs.llama(), torch.nn.Parameter(torch.ones(1))
+    trainer = build(
+        tmp_path,
+        model=model,
+        settings={"max_steps": 1},
+        optimizers=(torch.optim.SGD([*model.parameters(), extra], 1.0), None),
+    )
+    own_loss = trainer.compute_loss
+    trainer.compute_loss = lambda *args, **kwargs: own_loss(*args, **kwargs) + 3 * extra[0]
+    runs.assert_same_norms(train(trainer)[1], runs.plain_loop()[1][:1])
+    assert extra.item() == -2
+
+
+def test_a_checkpoint_of_a_run_with_a_grad_scaler_brings_its_scale(tmp_path):
+    plain = build(tmp_path, "fp32", Trainer, {"max_steps": 1})
+    plain.accelerator.scaler = torch.amp.GradScaler("cpu", 32)  # What fp16=True makes on a GPU.
+    plain.train()
+    resumed = build(tmp_path, "fp32", settings={"max_steps": 2})
+    assert train(resumed, resume_from_checkpoint=True)[0]["scale"] == [16, 0]  # The second step overflows.
+
+
+def test_a_lora_on_int8_layers_resumes_under_the_default_optimizer(tmp_path):
+    import peft
+
+    def run(**options):
+        frozen = pk.convert_int8_model_to_inference_mode(runs.llama("fp16-int8"))
+        with pk.temporary_seed(0):
+            model = peft.get_peft_model(frozen, peft.LoraConfig(target_modules=["q_proj"]))
+        settings = {"optim": "adamw_torch_fused", "max_steps": 4}
+        return train(build(tmp_path, model=model, settings=settings), **options)[0]
+
+    whole = run()
+    assert all(weight.any() for name, weight in whole["weights"].items() if "lora_B" in name)
+    runs.assert_identical(run(resume_from_checkpoint=str(tmp_path / f"checkpoint-{runs.SAVED_AT}")), whole)
 
 
 def test_evaluation_runs_under_autocast_and_the_best_model_comes_back(tmp_path):
@@ -159,6 +196,12 @@ def test_deepspeed_is_refused(tmp_path):
     arguments.deepspeed_plugin = object()  # What `deepspeed=` sets, where that package is installed.
     with pytest.raises(ValueError, match="Remove deepspeed"):
         AmpTrainer(runs.llama(), arguments)
+
+
+def test_bf16_under_data_parallel_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="Launch with torchrun"):
+        build(tmp_path, "bf16")
 
 
 def test_the_mixin_must_come_first():

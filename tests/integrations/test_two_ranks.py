@@ -1,5 +1,7 @@
 """Each framework with DDP and with FSDP2 on two gloo ranks. One pair of processes serves all three."""
 
+import gc
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState, PartialState
@@ -7,6 +9,7 @@ from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
+from precision_kit.integrations.accelerate import AmpAccelerator
 from tests.helpers import relative_error
 from tests.integrations import runs, test_accelerate, test_lightning, test_trainer
 from tests.ranks import run_ranks
@@ -35,6 +38,19 @@ def with_accelerate(folder, case, resume):
     return test_accelerate.train(folder, case, resume=resume, fsdp_plugin=plugin)[0]
 
 
+def check_bf16_weights_under_fsdp2():
+    """With its own `mixed_precision`, accelerate widens the weights before it shards them."""
+    plugin, model = FullyShardedDataParallelPlugin(fsdp_version=2), runs.llama("bf16")
+    accelerator = AmpAccelerator(cpu=True, mixed_precision="bf16", fsdp_plugin=plugin)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+    start = model.lm_head.weight.full_tensor().clone()
+    accelerator.backward(model(**runs.own_batches()[0]).loss)
+    gradient = model.lm_head.weight.grad.full_tensor().clone()
+    optimizer.step()
+    assert gradient.dtype == torch.float32 and gradient.any()
+    runs.assert_identical(model.lm_head.weight.full_tensor(), start - gradient)
+
+
 def with_trainer(folder, case, resume):
     settings = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     checkpoint = str(folder / f"checkpoint-{runs.SAVED_AT}") if resume else None
@@ -53,7 +69,8 @@ def check_fsdp2(train, folder):
     actual = train(folder, "fp32", resume=False)
     assert (actual["scale"], actual["lr"]) == (expected["scale"], expected["lr"])
     for name, start in runs.llama("fp32").named_parameters():
-        assert relative_error(actual["weights"][name] - start, expected["weights"][name] - start) < 0.01, name
+        error = relative_error(actual["weights"][name] - start, expected["weights"][name] - start)
+        assert error < 1e-5, (train.__name__, name, error)
     runs.assert_identical(train(folder, "fp32", resume=True), actual)
     with pytest.raises(ValueError, match="Load the model in fp32"):
         train(folder, "fp16", resume=False)
@@ -61,6 +78,7 @@ def check_fsdp2(train, folder):
 
 def run_all(device, folder):
     runs.announce_ranks()
+    gc.freeze()  # As in conftest.py.
     outcomes = {}
     for module in (test_accelerate, test_trainer, test_lightning):
         runs.forget_accelerate()
@@ -69,6 +87,8 @@ def run_all(device, folder):
     for train in (with_lightning, with_accelerate, with_trainer):
         runs.forget_accelerate()
         check_fsdp2(train, folder / train.__name__)
+    runs.forget_accelerate()
+    check_bf16_weights_under_fsdp2()
     return outcomes
 
 

@@ -1,9 +1,10 @@
 """`AmpOptimizer` in transformers' `Trainer`."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
@@ -16,9 +17,13 @@ else:
     _Base = object
 
 
-def _looks_at_gradients(callback: TrainerCallback) -> bool:
-    hook = callback.on_pre_optimizer_step
-    return getattr(hook, "__func__", hook) is not TrainerCallback.on_pre_optimizer_step
+def _any_overrides(callbacks: Iterable[TrainerCallback], name: str) -> bool:
+    hooks = (getattr(callback, name) for callback in callbacks)
+    return any(getattr(hook, "__func__", hook) is not getattr(TrainerCallback, name) for hook in hooks)
+
+
+def _trainable(weights: Iterable[Tensor]) -> set[Tensor]:
+    return {weight for weight in weights if weight.requires_grad}
 
 
 class AmpTrainerMixin(_Base):
@@ -29,7 +34,8 @@ class AmpTrainerMixin(_Base):
         amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`.
 
     Raises:
-        ValueError: For `fp16=True`, DeepSpeed, FSDP1, and optimizers that update in the backward pass.
+        ValueError: For `fp16=True`, DeepSpeed, FSDP1, bf16 under `DataParallel`, and optimizers that update
+            in the backward pass.
 
     Example:
         >>> class AmpSeq2SeqTrainer(AmpTrainerMixin, transformers.Seq2SeqTrainer):  # doctest: +SKIP
@@ -47,6 +53,12 @@ class AmpTrainerMixin(_Base):
     def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._amp_options = amp
         super().__init__(*args, **kwargs)
+        if self.args.n_gpu > 1 and self.accelerator._amp.dtype == torch.bfloat16:
+            raise ValueError(
+                f"With {self.args.n_gpu} GPUs in one process the Trainer uses DataParallel, whose threads "
+                "compute in fp16 in place of bf16. Launch with torchrun, or show it one GPU with "
+                "CUDA_VISIBLE_DEVICES."
+            )
 
     def create_accelerator_and_postprocess(self) -> None:
         args, precision = self.args, self.args.mixed_precision
@@ -84,12 +96,13 @@ class AmpTrainerMixin(_Base):
 
     def _clip(self, model: nn.Module, max_norm: float | None) -> Tensor:
         """Leave the clip to the step, which does it for free, unless somebody could see the difference."""
-        optimizer = self.optimizer.optimizer  # type: ignore[union-attr]
-        with_gradients = {weight for weight in model.parameters() if weight.requires_grad}
-        watched = any(map(_looks_at_gradients, self.callback_handler.callbacks))
-        if watched or not with_gradients.issubset(optimizer.model_parameters()):
+        prepared: Any = self.optimizer
+        callbacks = self.callback_handler.callbacks
+        prepared.keep_gradients = _any_overrides(callbacks, "on_optimizer_step")
+        watched = prepared.keep_gradients or _any_overrides(callbacks, "on_pre_optimizer_step")
+        if watched or _trainable(model.parameters()) != _trainable(prepared.optimizer.model_parameters()):
             return self.accelerator.clip_grad_norm_(model.parameters(), max_norm)
-        return optimizer.clip_grad_norm_(max_norm)
+        return prepared.optimizer.clip_grad_norm_(max_norm)
 
 
 class AmpTrainer(AmpTrainerMixin, Trainer):
