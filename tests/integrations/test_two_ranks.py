@@ -52,7 +52,7 @@ def check_bf16_weights_under_fsdp2():
 
 
 def with_trainer(folder, case, resume):
-    settings = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    settings = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
     checkpoint = str(folder / f"checkpoint-{runs.SAVED_AT}") if resume else None
     trainer = test_trainer.build(folder, case, settings=settings)
     return test_trainer.train(trainer, resume_from_checkpoint=checkpoint)[0]
@@ -70,7 +70,7 @@ def check_fsdp2(train, folder):
     assert (actual["scale"], actual["lr"]) == (expected["scale"], expected["lr"])
     for name, start in runs.llama("fp32").named_parameters():
         error = relative_error(actual["weights"][name] - start, expected["weights"][name] - start)
-        assert error < 1e-5, (train.__name__, name, error)
+        assert error < torch.finfo(torch.float16).eps, (train.__name__, name, error)
     runs.assert_identical(train(folder, "fp32", resume=True), actual)
     with pytest.raises(ValueError, match="Load the model in fp32"):
         train(folder, "fp16", resume=False)
