@@ -100,6 +100,7 @@ class AmpAccelerator(Accelerator):
         ValueError: For `mixed_precision="fp16"` or "fp8", DeepSpeed, FSDP1 and Megatron-LM.
 
     Example:
+        >>> from precision_kit.integrations.accelerate import AmpAccelerator
         >>> accelerator = AmpAccelerator(amp={"max_grad_norm": 1.0})
         >>> model = torch.nn.Linear(4, 1).half()
         >>> model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
@@ -138,7 +139,7 @@ class AmpAccelerator(Accelerator):
         self._known_models: list[nn.Module] = []
         self._unwrapped: list[_PreparedOptimizer] | None = None  # A list while `prepare` runs.
         self.native_amp = optimizers.dtype != torch.float32
-        self.autocast_handler = self._with_dtype(self.autocast_handler)
+        self.autocast_handler: AutocastKwargs = self._with_dtype(self.autocast_handler)
 
     def _with_dtype(self, handler: AutocastKwargs | None) -> _Autocast:
         handler = handler or AutocastKwargs()
@@ -156,7 +157,8 @@ class AmpAccelerator(Accelerator):
         models = [arg for arg in args if isinstance(arg, nn.Module)]
         self._remember(models)
         # Optimizers are wrapped last, because accelerate may yet move, cast or shard their parameters.
-        self._unwrapped = waiting = []
+        waiting: list[_PreparedOptimizer] = []
+        self._unwrapped = waiting
         try:
             result = super().prepare(*args, **kwargs)
         finally:

@@ -71,6 +71,7 @@ class AmpPrecision(Precision):
         **amp: `AmpOptimizer`'s keyword arguments.
 
     Example:
+        >>> from precision_kit.integrations.lightning import AmpPrecision
         >>> plugin = AmpPrecision(dtype=torch.bfloat16)
         >>> lightning.Trainer(plugins=[plugin], gradient_clip_val=1.0).fit(module, loader)  # doctest: +SKIP
     """

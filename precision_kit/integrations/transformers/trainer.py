@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
+from transformers.training_args import OptimizerNames
 
 from precision_kit.integrations._optimizers import refuse_engine
 from precision_kit.integrations.accelerate import AmpAccelerator, _check_engines, _optimizers_for
@@ -67,8 +68,8 @@ class AmpTrainerMixin(_Base):
         _check_engines(False, False, (args.fsdp_plugin_args or {}).get("fsdp_version"))
         if args.optim.endswith(("lomo", "layerwise")):
             raise ValueError(
-                f"optim={args.optim.value!r} updates the weights during the backward pass, before their "
-                "gradients can be unscaled or checked. Use an optimizer that updates in step()."
+                f"optim={OptimizerNames(args.optim).value!r} updates the weights during the backward pass, "
+                "before their gradients can be unscaled or checked. Use an optimizer that updates in step()."
             )
         setting = f"{precision}=True" if args.fp16 or args.bf16 else f"--mixed_precision={precision}"
         optimizers = _optimizers_for(self._amp_options, precision, setting)
