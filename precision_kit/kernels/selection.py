@@ -38,12 +38,18 @@ def _checked(name: str, source: str) -> str:
 
 @contextlib.contextmanager
 def int8_backend(name: str) -> Iterator[None]:
-    """Run int8 layers on the backend `name`: "auto", "triton", "cublas", "onednn" or "reference".
+    """Choose, for a block, the *backend*: the set of kernels on which int8 layers run.
 
-    The choice also holds for the backward pass of what runs here, whenever that comes, and for
-    threads with no block of their own, such as autograd's. Outside any block the environment
-    variable PRECISION_KIT_BACKEND decides, and its default is "auto". A backend that cannot run
-    on a layer's device raises a RuntimeError there.
+    The choice also holds for the backward pass of what runs here, whenever that comes, and for threads with
+    no block of their own, such as autograd's. Outside any block, the environment variable
+    PRECISION_KIT_BACKEND decides, and its default is "auto". If the backend cannot run on a layer's device,
+    that layer raises a RuntimeError.
+
+    Args:
+        name: "triton", "cublas", "onednn" or "reference", or "auto" for the fastest on each device.
+
+    Raises:
+        ValueError: If no backend has that name.
 
     Example:
         >>> with pk.int8_backend("reference"):
@@ -176,8 +182,15 @@ def backend_for(device: torch.device, name: str | None = None) -> Backend:
 
 
 def int8_backend_for(device: torch.device | str) -> str:
-    """Return the backend that would run now on `device`: "triton", "cublas", "onednn" or "reference".
+    """Find out which backend int8 layers would run on now.
 
-    Raises a RuntimeError if the one that was asked for cannot run there.
+    Args:
+        device: The device that the layers are on.
+
+    Returns:
+        "triton", "cublas", "onednn" or "reference".
+
+    Raises:
+        RuntimeError: If the backend that was asked for cannot run on `device`.
     """
     return backend_for(torch.device(device)).name
