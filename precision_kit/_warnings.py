@@ -8,7 +8,12 @@ class PrecisionKitWarning(UserWarning):
     """The category of every warning that precision_kit gives, for use in a warnings filter.
 
     Example:
-        >>> warnings.filterwarnings("error", category=PrecisionKitWarning)  # doctest: +SKIP
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", pk.PrecisionKitWarning)
+        ...     pk.convert_to_int8(nn.ReLU())
+        Traceback (most recent call last):
+        precision_kit._warnings.PrecisionKitWarning: convert_to_int8 converted nothing: ...
     """
 
 

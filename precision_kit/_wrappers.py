@@ -27,12 +27,14 @@ def plain_name(name: str) -> str:
 
 
 def _loose(name: str) -> str:
-    """A file does not say whether "module" was a wrapper's child or the model's own."""
+    """Drop every "module" from a name too, since a file does not say which of them came from DDP."""
     return _without(name, ("module", *_WRAPPER_CHILDREN))
 
 
 class ModelNames:
-    """A clean name is what a tensor or module would be called without DDP, torch.compile and the like.
+    """Translates between the names in a model and their clean forms, which checkpoints store.
+
+    A *clean name* is what a tensor or a module would be called without DDP, `torch.compile` and the like.
 
     Attributes:
         model: The model without its outer wrappers.

@@ -17,17 +17,35 @@ def _initialized() -> bool:
 
 
 def get_rank(group: "dist.ProcessGroup | None" = None) -> int:
-    """This process's rank, or 0 without a process group."""
+    """Find this process's rank, whether or not a process group has been started.
+
+    Args:
+        group: The group in which to count. By default it is that of all processes.
+
+    Returns:
+        The rank, or 0 if there is no process group.
+    """
     return dist.get_rank(group) if _initialized() else 0
 
 
 def get_world_size(group: "dist.ProcessGroup | None" = None) -> int:
-    """The number of ranks, or 1 without a process group."""
+    """Count the ranks, whether or not a process group has been started.
+
+    Args:
+        group: The group to count. By default it is that of all processes.
+
+    Returns:
+        The number of ranks, or 1 if there is no process group.
+    """
     return dist.get_world_size(group) if _initialized() else 1
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0, or the only process."""
+    """Tell whether this process is the one that should log and write files.
+
+    Returns:
+        True on rank 0, and where there is no process group.
+    """
     return get_rank() == 0
 
 
@@ -91,13 +109,27 @@ def _local_gpu(local_rank: int) -> torch.device:
 def init_distributed(
     backend: str | None = None, *, timeout: datetime.timedelta | None = None
 ) -> torch.device:
-    """Join the process group that torchrun or srun set up, and return this rank's device.
+    """Join the process group that torchrun or SLURM's srun has set up.
 
-    A process that no launcher started stays alone, with no group. Calling this again is harmless.
+    A process that no launcher started gets no group, so one script serves for one process or many. Calling
+    this again is harmless.
 
     Args:
-        backend: "nccl" (one GPU per rank) or "gloo" (the CPU). By default NCCL where there is a GPU.
-        timeout: How long a collective may wait. By default, torch's limit.
+        backend: "nccl" for one GPU on each rank, or "gloo" for the CPU. By default it is NCCL if there is a
+            GPU.
+        timeout: How long a collective may wait. By default it is torch's limit.
+
+    Returns:
+        The device on which this rank should train. A GPU is also made the current one.
+
+    Raises:
+        ValueError: If the launcher's environment variables do not make sense, or this rank has no GPU for
+            NCCL.
+
+    Example:
+        >>> device = pk.init_distributed("gloo")
+        >>> device, pk.get_rank(), pk.get_world_size()
+        (device(type='cpu'), 0, 1)
     """
     if backend not in (None, "nccl", "gloo"):
         raise ValueError(f"backend must be 'nccl', 'gloo' or None, got {backend!r}.")
@@ -129,10 +161,20 @@ def _gather_objects(value: object, group: "dist.ProcessGroup | None") -> list[An
 
 
 def all_gather(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
-    """Every rank's `value`, as a list by rank. All ranks of the group must call this.
+    """Collect one value from each rank. All ranks of the group must call this.
 
-    Tensors may differ in shape and dtype, and arrive detached on the device of this rank's.
-    Anything else is pickled, so the ranks must trust each other.
+    Args:
+        value: This rank's value. Tensors may differ between ranks in shape and dtype. Anything else is
+            pickled, so the ranks must trust each other.
+        group: The ranks that take part. By default all do.
+
+    Returns:
+        The values in the order of the ranks, or `[value]` if there is no process group. Tensors arrive
+            detached, on the device of this rank's own.
+
+    Example:
+        >>> pk.all_gather({"correct": 3})
+        [{'correct': 3}]
     """
     if isinstance(value, Tensor):
         value = value.detach()

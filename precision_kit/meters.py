@@ -36,10 +36,23 @@ def _add(*sums: _Sums) -> _Sums:
 
 
 class SmoothedValue:
-    """A series of numbers: statistics of the last `window_size`, and the weighted mean of them all.
+    """Tracks a series of numbers: statistics of the latest few, and the weighted mean of them all.
 
-    Tensors stay on their device until a statistic is read. Sums are in fp64. Values that are not finite are
-    counted in `nonfinite` and left out of every statistic but `value`. A statistic of no values is NaN.
+    A tensor stays on its device until a statistic is read, so recording one does not make the host wait.
+    Sums are kept in fp64. Values that are inf or NaN are counted in `nonfinite`, and are left out of every
+    statistic but `value`. A statistic of no values is NaN.
+
+    Args:
+        window_size: How many of the latest values make up the *window*, which `median`, `avg` and `max` use.
+        fmt: The format string for `str(meter)`, in which each statistic is a field. The default is
+            "{median:.4f} ({global_avg:.4f})".
+
+    Example:
+        >>> loss = pk.SmoothedValue(window_size=2)
+        >>> for value in (6.0, 2.0, torch.tensor(1.0)):
+        ...     loss.update(value)
+        >>> loss.avg, loss.global_avg
+        (1.5, 3.0)
     """
 
     def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
@@ -51,7 +64,16 @@ class SmoothedValue:
         self._local, self._shared = _Sums(), _Sums()
 
     def update(self, value: float | Tensor, n: float | Tensor = 1) -> None:
-        """Record `value`, the mean of `n` items. Either may be a one-element tensor on any device."""
+        """Record a value.
+
+        Args:
+            value: A number, or a one-element tensor on any device.
+            n: How many items `value` is the mean of, which is its weight in `global_avg`. It may be a
+                one-element tensor too.
+
+        Raises:
+            ValueError: If a tensor has more than one element, or `n` is negative.
+        """
         value, n = _scalar("value", value), _scalar("n", n)
         if not isinstance(n, Tensor) and not 0 <= n < math.inf:
             raise ValueError(f"n is {n}: pass the number of items that the value is the mean of, 0 or more.")
@@ -60,7 +82,10 @@ class SmoothedValue:
             self._read()
 
     def synchronize_between_processes(self) -> None:
-        """Make `count`, `total`, `global_avg` and `nonfinite` cover all ranks. The window stays local."""
+        """Make `count`, `total`, `global_avg` and `nonfinite` cover all ranks. Every rank must call this.
+
+        The window still holds only this rank's values.
+        """
         self._share(all_gather(self._read()._local))
 
     def _share(self, ranks: Iterable[_Sums]) -> None:
@@ -93,35 +118,43 @@ class SmoothedValue:
 
     @property
     def avg(self) -> float:
+        """The unweighted mean of the window."""
         return self._of_window(statistics.fmean)
 
     @property
     def max(self) -> float:
+        """The largest value in the window."""
         return self._of_window(max)
 
     @property
     def value(self) -> float:
+        """The latest value, even if it is inf or NaN."""
         return self.deque[-1] if self.deque else math.nan
 
     @property
     def global_avg(self) -> float:
+        """The weighted mean of all values: `total / count`."""
         sums = self._sums()
         return sums.total / sums.weight if sums.weight else math.nan
 
     @property
     def total(self) -> float:
+        """The sum of all values, each times its `n`."""
         return self._sums().total
 
     @property
     def count(self) -> float:
+        """The sum of the `n` of all values."""
         return self._sums().weight
 
     @property
     def nonfinite(self) -> int:
+        """How many values were inf or NaN."""
         return self._sums().nonfinite
 
     @property
     def deque(self) -> deque[float]:
+        """The values in the window, oldest first."""
         return self._read()._window
 
     def __str__(self) -> str:
@@ -131,10 +164,23 @@ class SmoothedValue:
 
 
 class MetricLogger:
-    """Named `SmoothedValue` meters, and progress lines for a loop.
+    """Keeps a `SmoothedValue` for each metric, and logs the progress of a loop.
 
-    `log` receives each line. By default the main process sends it to the `precision_kit.meters` logger, or
-    to standard output if logging is not set up to show it.
+    Each meter is in the dict `meters`, and is also an attribute under its name.
+
+    Args:
+        delimiter: What separates the parts of a line.
+        log: A function that is given each line, on every rank. By default only rank 0 logs. It uses the
+            logger "precision_kit.meters", or standard output if logging is not set up to show the line.
+
+    Example:
+        >>> metrics = pk.MetricLogger(delimiter="  ", log=print)
+        >>> for batch in metrics.log_every([4.0, 2.0], print_freq=10, header="Train"):
+        ...     metrics.update(loss=batch)
+        Train  [0/2]  eta: ...  loss: 4.0000 (4.0000)  time: ...
+        Train Total time: ...
+        >>> metrics.loss.global_avg
+        3.0
     """
 
     def __init__(self, delimiter: str = "\t", *, log: Callable[[str], object] | None = None) -> None:
@@ -145,18 +191,32 @@ class MetricLogger:
         self._log = _log_by_default if log is None else log
 
     def update(self, /, **values: float | Tensor) -> None:
+        """Record one value in each of the named meters. A new name makes a new meter.
+
+        Args:
+            **values: For each name, a number or a one-element tensor on any device.
+        """
         for name, value in values.items():
             _check_scalar(name, value)
         for name, value in values.items():
             self.meters[name].update(value)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Add a meter that has its own window or format. It replaces any meter of that name.
+
+        Args:
+            name: The name under which `update` finds it.
+            meter: The meter.
+        """
         if not isinstance(meter, SmoothedValue):
             raise TypeError(f"meter must be a SmoothedValue, got {meter!r}: record numbers with update().")
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:
-        """Synchronize every meter in one exchange. Ranks need not hold the same meters."""
+        """Make each meter's totals cover all ranks, in one exchange.
+
+        Every rank must call this, but the ranks need not hold the same meters.
+        """
         ranks = all_gather({name: meter._read()._local for name, meter in self.meters.items()})
         for name in dict.fromkeys(name for rank in ranks for name in rank):
             self.meters[name]._share(rank[name] for rank in ranks if name in rank)
@@ -164,9 +224,17 @@ class MetricLogger:
     def log_every(
         self, iterable: Iterable[T], print_freq: int, header: str | None = None, *, total: int | None = None
     ) -> Iterator[T]:
-        """Yield the items of `iterable`, and log a line after every `print_freq` of them.
+        """Wrap a loop so that it logs the meters, the time per step and the time left.
 
-        The ETA needs the number of items: `len(iterable)`, or else `total`.
+        Args:
+            iterable: What to loop over, such as a data loader.
+            print_freq: A line is logged after the first item, and then after every `print_freq` more.
+            header: The text that starts each line.
+            total: The number of items. By default it is `len(iterable)`. If neither is known, the lines
+                leave out the time left.
+
+        Returns:
+            An iterator over the items of `iterable`.
         """
         _check_positive("print_freq", print_freq)
         if total is None and isinstance(iterable, Sized):
@@ -211,7 +279,20 @@ class MetricLogger:
 
 
 def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
-    """The number of weights in `model`. Tied ones count once, and int8 or packed 4-bit ones count too."""
+    """Count a model's weights. Tied weights count once.
+
+    Args:
+        model: The model. Weights that are stored as int8, or packed in 4 bits by bitsandbytes, count as the
+            float weights that they replace.
+        trainable_only: Count only the parameters that require a gradient.
+
+    Returns:
+        The number of weights.
+
+    Example:
+        >>> pk.count_parameters(nn.Linear(4, 2))
+        10
+    """
     check_module(model)
     sizes: dict[Tensor, int] = {
         # bitsandbytes packs two 4-bit weights into a byte, and keeps their true shape apart.

@@ -27,7 +27,14 @@ def _seed_host(seed: int) -> None:
 
 
 def seed_everything(seed: int) -> int:
-    """Seed Python, NumPy and torch on every device, and return the seed. This does not start CUDA."""
+    """Seed the global random generators of Python, NumPy and torch, on every device, without starting CUDA.
+
+    Args:
+        seed: A whole number from 0 to 2**64 - 1.
+
+    Returns:
+        The seed.
+    """
     seed = _checked_seed(seed)
     _seed_host(seed)
     torch.manual_seed(seed)
@@ -41,9 +48,17 @@ def _without_arrays(value: Any) -> Any:
 
 
 def get_rng_state() -> dict[str, Any]:
-    """The generators' states, as plain data that `torch.load(weights_only=True)` accepts.
+    """Capture the global random generators of Python, NumPy and torch.
 
-    CUDA's are included only if it has started.
+    Returns:
+        Their states, as plain data that `torch.load(weights_only=True)` accepts. The states of the GPUs are
+            included only if CUDA has started.
+
+    Example:
+        >>> state, first = pk.get_rng_state(), torch.rand(2)
+        >>> pk.set_rng_state(state)
+        >>> torch.equal(torch.rand(2), first)
+        True
     """
     cuda = None
     if torch.cuda.is_initialized():
@@ -57,7 +72,7 @@ def get_rng_state() -> dict[str, Any]:
 
 
 def check_rng_state(state: Mapping[str, Any]) -> None:
-    """Try the state on spare generators, so that a bad one changes none of the real ones."""
+    """Raise a ValueError unless `state` can be restored. It is tried on spare generators."""
     try:
         random.Random(0).setstate(state["python"])
         bits = copy.deepcopy(np.random.get_bit_generator())  # type: ignore[attr-defined]
@@ -88,9 +103,17 @@ def _set_cuda(saved: Mapping[str, Any]) -> None:
 
 
 def set_rng_state(state: Mapping[str, Any]) -> None:
-    """Restore what `get_rng_state` returned. The GPU that is current now continues the one that was then.
+    """Restore the global random generators of Python, NumPy and torch.
 
-    A state from before CUDA started gives the GPUs torch's seed, as `seed_everything` had left them.
+    The GPU that is current now gets the state of the GPU that was current then, even if its index differs.
+    If the state was captured before CUDA had started, the GPUs are seeded with torch's seed, which is how
+    `seed_everything` had left them.
+
+    Args:
+        state: What `get_rng_state` returned.
+
+    Raises:
+        ValueError: If `state` is anything else. No generator has changed then.
     """
     check_rng_state(state)
     _set_host(state)
@@ -117,7 +140,18 @@ def _keeping_queued_seeds() -> Iterator[None]:
 
 @contextlib.contextmanager
 def temporary_seed(seed: int) -> Iterator[None]:
-    """Seed Python, NumPy and torch (CPU and CUDA) for a block. Afterwards they go on as if it had not run."""
+    """Seed Python, NumPy and torch (CPU and CUDA) for a block. Afterwards they go on as if it had not run.
+
+    Args:
+        seed: A whole number from 0 to 2**64 - 1.
+
+    Example:
+        >>> def noise():
+        ...     with pk.temporary_seed(7):
+        ...         return torch.rand(2)
+        >>> torch.equal(noise(), noise())
+        True
+    """
     seed, state = _checked_seed(seed), get_rng_state()
     with contextlib.ExitStack() as stack:
         stack.callback(_set_host, state)

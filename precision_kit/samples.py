@@ -26,14 +26,24 @@ _UNFINISHED = object()
 
 
 def apply_to_sample(f: Callable[[Tensor], Any], sample: Any) -> Any:
-    """Return `sample` with each tensor `t` in it replaced by `f(t)`. The input is not changed.
+    """Apply a function to every tensor in a sample, which is a tensor or any nest of containers.
 
-    Mappings, sequences, sets and dataclasses keep their types, and anything else passes through as it is.
-    `f` runs once for a tensor that appears twice. It never sees a mapping's keys, or the `batch_sizes` of a
-    `PackedSequence`.
+    Args:
+        f: A function of one tensor. It runs once for a tensor that appears twice. It is never given a
+            mapping's keys, or the `batch_sizes` of a `PackedSequence`.
+        sample: The sample. It is not changed.
+
+    Returns:
+        The sample with each tensor `t` replaced by `f(t)`. Mappings, sequences, sets and dataclasses keep
+            their types, and any other object is passed through as it is.
 
     Raises:
         ValueError: If the sample contains itself, or its containers are nested more than 256 deep.
+        TypeError: If a container is of a class that cannot be rebuilt around new tensors.
+
+    Example:
+        >>> pk.apply_to_sample(torch.neg, {"ids": [torch.tensor(1)], "text": "one"})
+        {'ids': [tensor(-1)], 'text': 'one'}
     """
     if not callable(f):
         raise TypeError(f"f must be callable, got {type(f).__name__}: call apply_to_sample(f, sample).")
@@ -53,7 +63,22 @@ def tensors_in(sample: Any) -> list[Tensor]:
 
 
 def move_to_device(sample: T, device: torch.device | str | int) -> T:
-    """Move every tensor in `sample` to `device`, keeping its dtype. Copies to a GPU do not block."""
+    """Move every tensor in a sample to a device. Copies to a GPU do not block.
+
+    Args:
+        sample: A tensor or a nest of containers, as for `apply_to_sample`. It is not changed.
+        device: The device. An int is the index of a GPU.
+
+    Returns:
+        The sample with its tensors on `device`, in the dtypes that they had.
+
+    Raises:
+        RuntimeError: If `device` is a GPU, and torch sees none.
+
+    Example:
+        >>> pk.move_to_device({"x": torch.ones(2)}, "meta")
+        {'x': tensor(..., device='meta', size=(2,))}
+    """
     target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if target.type == "cpu":
         return move_to_cpu(sample, upcast=False)
@@ -67,16 +92,38 @@ def move_to_device(sample: T, device: torch.device | str | int) -> T:
 
 
 def move_to_cuda(sample: T, device: torch.device | str | int | None = None) -> T:
-    """Move every tensor in `sample` to a GPU, by default the current one, without blocking."""
+    """Move every tensor in a sample to a GPU, without blocking.
+
+    Args:
+        sample: A tensor or a nest of containers, as for `apply_to_sample`. It is not changed.
+        device: The GPU. By default it is the current one.
+
+    Returns:
+        The sample with its tensors on the GPU, in the dtypes that they had.
+
+    Raises:
+        ValueError: If `device` is not a CUDA device.
+        RuntimeError: If torch sees no GPU.
+    """
     if isinstance(device, (str, torch.device)) and torch.device(device).type != "cuda":
         raise ValueError(f"device must be a CUDA device, got {device!r}: use move_to_device for any other.")
     return move_to_device(sample, "cuda" if device is None else device)
 
 
 def move_to_cpu(sample: T, *, upcast: bool = True, detach: bool = False) -> T:
-    """Move every tensor in `sample` to the CPU, waiting once for each GPU that it came from.
+    """Move every tensor in a sample to the CPU. The host waits once for each GPU, not for each tensor.
 
-    With `upcast`, fp16 and bf16 tensors become fp32 after they arrive. Other dtypes are kept.
+    Args:
+        sample: A tensor or a nest of containers, as for `apply_to_sample`. It is not changed.
+        upcast: Turn fp16 and bf16 tensors into fp32 after they arrive. Other dtypes are always kept.
+        detach: Detach the tensors from autograd's graph.
+
+    Returns:
+        The sample with its tensors on the CPU.
+
+    Example:
+        >>> pk.move_to_cpu({"logits": torch.ones(2, dtype=torch.float16)})["logits"].dtype
+        torch.float32
     """
     gpus: set[torch.device] = set()
     pinned: set[Tensor] = set()

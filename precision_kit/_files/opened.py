@@ -18,7 +18,7 @@ COPY_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class OpenFile:
-    """Three views of the same bytes, whatever has been renamed onto their path since.
+    """An open file as a stream, as memory and by name. All three still hold if its path is replaced.
 
     Attributes:
         name: What messages call the file.

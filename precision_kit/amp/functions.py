@@ -28,7 +28,10 @@ def casts_are_disabled() -> bool:
 
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
-    """Suspend O1's autocast and the decorators. Tensors keep their dtypes, so cast them by hand."""
+    """Suspend O1's autocast, and the decorators such as `half_function`, for a block.
+
+    Tensors keep the dtypes that they have, so cast any fp16 input to fp32 yourself.
+    """
     before, _thread.disabled = casts_are_disabled(), True
     try:
         with outside_autocast():
@@ -73,17 +76,45 @@ def _decorate(fn: Function, choose: Callable[[list[Tensor], torch.dtype], torch.
 
 
 def half_function(fn: Function) -> Function:
-    """At O1, cast the function's float arguments to half precision, and run it under autocast."""
+    """Decorate a function so that at O1 it runs in half precision.
+
+    Args:
+        fn: The function.
+
+    Returns:
+        A function that casts its float tensors to O1's half dtype, and calls `fn` under autocast. At other
+            levels it only calls `fn`.
+    """
     return _decorate(fn, lambda tensors, half: half if tensors else None)
 
 
 def float_function(fn: Function) -> Function:
-    """At O1, cast the function's half arguments to fp32, and run it with autocast off."""
+    """Decorate a function so that at O1 it runs in fp32.
+
+    Args:
+        fn: The function.
+
+    Returns:
+        A function that casts its fp16 and bf16 tensors to fp32, and calls `fn` with autocast off. At other
+            levels it only calls `fn`.
+
+    Example:
+        >>> model = pk.amp.initialize(nn.Linear(4, 4), opt_level="O1")
+        >>> pk.amp.float_function(torch.exp)(torch.tensor(12.0, dtype=torch.float16))
+        tensor(162754.7969)
+    """
     return _decorate(fn, lambda tensors, half: torch.float32)
 
 
 def promote_function(fn: Function) -> Function:
-    """At O1, act as `float_function` whenever the float arguments differ in dtype."""
+    """Decorate a function so that at O1 it runs in fp32 whenever its float tensors differ in dtype.
+
+    Args:
+        fn: The function.
+
+    Returns:
+        A function that acts as `float_function(fn)` for mixed dtypes, and otherwise only calls `fn`.
+    """
     return _decorate(fn, lambda tensors, half: torch.float32 if len({t.dtype for t in tensors}) > 1 else None)
 
 
@@ -107,15 +138,39 @@ def _register(owner: object, name: str, decorator: Callable[[Any], Any]) -> None
 
 
 def register_half_function(module: object, name: str) -> None:
-    """Replace `module.name` by its `half_function`, before or after `initialize`."""
+    """Apply `half_function` to a function of another module, once `initialize` has turned O1 on.
+
+    Args:
+        module: The module or object whose attribute is replaced.
+        name: The function's name.
+
+    Raises:
+        ValueError: If `module` has no function of that name.
+    """
     _register(module, name, half_function)
 
 
 def register_float_function(module: object, name: str) -> None:
-    """Replace `module.name` by its `float_function`, before or after `initialize`."""
+    """Apply `float_function` to a function of another module, once `initialize` has turned O1 on.
+
+    Args:
+        module: The module or object whose attribute is replaced.
+        name: The function's name.
+
+    Raises:
+        ValueError: If `module` has no function of that name.
+    """
     _register(module, name, float_function)
 
 
 def register_promote_function(module: object, name: str) -> None:
-    """Replace `module.name` by its `promote_function`, before or after `initialize`."""
+    """Apply `promote_function` to a function of another module, once `initialize` has turned O1 on.
+
+    Args:
+        module: The module or object whose attribute is replaced.
+        name: The function's name.
+
+    Raises:
+        ValueError: If `module` has no function of that name.
+    """
     _register(module, name, promote_function)

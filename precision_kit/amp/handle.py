@@ -46,11 +46,23 @@ def init(
     verbose: bool = False,
     allow_banned: bool = False,
 ) -> Handle:
-    """Return a handle. With `enabled=False` it leaves losses and precision as they are.
+    """Get a handle, for scripts that use the interface that apex had before `initialize`.
 
-    apex turned O1's casts on by patching torch. Here they belong to a model, so `enabled=True` is accepted
-    only after `initialize` has turned O1 on, and with the same `loss_scale`. The other arguments concerned
-    apex's patches, and are ignored.
+    apex's `init` turned O1's casts on by patching torch. Here the casts belong to a model, so `initialize`
+    must have turned O1 on first, unless `enabled` is False.
+
+    Args:
+        enabled: If False, the handle leaves losses and precision as they are.
+        loss_scale: "dynamic", or a number for a static scale. It must be what `initialize` was given.
+        enable_caching: This concerned apex's patches, and is ignored.
+        verbose: This is ignored too.
+        allow_banned: This is ignored too.
+
+    Returns:
+        A handle with apex's methods `scale_loss`, `wrap_optimizer` and `is_active`.
+
+    Raises:
+        RuntimeError: If `enabled` is True, and O1 is not on with this `loss_scale`.
     """
     if not enabled or not parse_flag("enabled", enabled):
         return Handle(active=False)

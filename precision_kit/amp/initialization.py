@@ -71,22 +71,37 @@ def initialize(
     Args:
         models: An fp32 module, or a list of them.
         optimizers: An optimizer, a list of them, or None for inference. Each may be inside a `LARC`.
-        enabled: False changes nothing, and makes `scale_loss` yield the loss itself.
-        opt_level: "O0" is fp32, "O1" autocast, "O2" half weights with fp32 masters, "O3" half throughout.
-            Each of the next five arguments overrides the level's choice, unless it is None.
-        cast_model_type: The dtype of the weights and inputs. At O1, bfloat16 sets autocast's dtype.
+        enabled: If False, nothing is changed, and `scale_loss` yields the loss itself.
+        opt_level: "O0" trains in fp32. "O1" keeps fp32 weights and runs the model under autocast. "O2" casts
+            the weights to fp16, and has the optimizers update fp32 copies of them, called *masters*. "O3" is
+            fp16 throughout. Each of the next five arguments overrides the level's choice, unless it is None.
+        cast_model_type: The dtype of the weights and inputs. At O1, bfloat16 sets autocast's dtype instead.
         patch_torch_functions: Whether O1 uses autocast. torch itself is never patched.
         keep_batchnorm_fp32: Leave BatchNorm layers in fp32.
-        master_weights: Have the optimizers update fp32 copies of half weights.
+        master_weights: Give fp16 and bf16 weights fp32 masters.
         loss_scale: "dynamic", or a number for a static scale.
         cast_model_outputs: The dtype of the models' outputs, in place of fp32.
-        num_losses: How many independent scales `scale_loss` can choose from with `loss_id`.
+        num_losses: How many independent loss scales `scale_loss` can choose from with `loss_id`.
         verbosity: 0 logs nothing. Otherwise each skipped step is logged as a warning.
-        min_loss_scale: The floor of a dynamic scale, by default 2**-14.
-        max_loss_scale: Its ceiling.
+        min_loss_scale: The lowest that a dynamic scale may become. By default it is 2**-14.
+        max_loss_scale: The highest that it may become.
 
     Returns:
         `models, optimizers` as they were given, or `models` alone if there are no optimizers.
+
+    Raises:
+        RuntimeError: If the options conflict, a model is not fp32 or is already inside DDP, or an optimizer
+            already handles mixed precision. The error is a `ValueError` too.
+
+    Example:
+        >>> from precision_kit import amp
+        >>> model = nn.Linear(4, 1)
+        >>> model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), opt_level="O2")
+        >>> with amp.scale_loss(model(torch.ones(4)) / 8, optimizer) as scaled_loss:
+        ...     scaled_loss.backward()
+        >>> model.weight.dtype, next(amp.master_params(optimizer)).grad
+        (torch.float16, tensor([[0.1250, 0.1250, 0.1250, 0.1250]]))
+        >>> optimizer.step()
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled or not parse_flag("enabled", enabled):

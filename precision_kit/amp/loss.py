@@ -96,18 +96,26 @@ def scale_loss(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
-    """Yield the loss times its scale, to call `backward` on.
+    """Open the block in which to run a loss's backward pass. `initialize` has an example.
 
-    When the block exits, `master_params(optimizer)` hold the true gradients, added to any earlier ones,
-    and the scale is updated. If a new gradient is not finite, each optimizer skips its next step.
+    When the block ends, the new gradients are divided by the loss scale and added to any earlier ones, on
+    `master_params(optimizer)`, and the scale is updated. If a new gradient is inf or NaN, each of the
+    optimizers skips its next step.
 
     Args:
-        loss: The unscaled loss.
+        loss: The loss, not yet scaled.
         optimizers: The optimizer, or a list of all those that get gradients from this loss.
-        loss_id: Which of `initialize`'s `num_losses` scales to use.
-        model: Ignored, as in apex.
+        loss_id: Which of the `num_losses` scales of `initialize` to use.
+        model: This is ignored, as in apex.
         delay_unscale: Leave the gradients scaled on the model, for a later block to finish.
-        delay_overflow_check: Unscale, but neither update the scale nor skip a step.
+        delay_overflow_check: Unscale the gradients, but neither update the scale nor skip a step.
+
+    Yields:
+        The loss times its scale. Call `backward` on it inside the block.
+
+    Raises:
+        RuntimeError: If an optimizer did not go through `initialize`, `loss_id` is out of range, or another
+            block is open for the same optimizer.
     """
     enabled = _amp_state.options_for("scale_loss").enabled
     optimizers = optimizers if isinstance(optimizers, list | tuple) else [optimizers]

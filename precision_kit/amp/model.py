@@ -31,7 +31,10 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Go by a tensor's name, or by its layer's class, since some say `bands` or `theta`."""
+    """Yield the tensors that seem to hold the frequencies of a position embedding, with their names.
+
+    They are known by their own name or by their layer's class, since some are called `bands` or `theta`.
+    """
     for path, layer in model.named_modules():
         frozen = [item for item in layer.named_parameters(path, recurse=False) if not item[1].requires_grad]
         is_positional = _POSITION_LAYERS.search(type(layer).__name__)
@@ -41,7 +44,7 @@ def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _warn_of_rounded_frequencies(model: nn.Module, before: dict[str, Tensor], dtype: torch.dtype) -> None:
-    """An angle is a position times a frequency, so its error grows with the position."""
+    """Warn if the cast changed a frequency. The error of an angle grows with the position."""
     names = [
         name
         for name, tensor in _frequencies(model)
@@ -88,7 +91,7 @@ def cast_sample(sample: Any, dtype: torch.dtype) -> Any:
 
 @contextlib.contextmanager
 def _without_onednn() -> Iterator[None]:
-    """Autocast hands oneDNN's LSTM half inputs without asking whether this CPU has the instructions."""
+    """Switch oneDNN off for a block. Autocast gives its LSTM half inputs even where the CPU cannot run it."""
     backend: Any = torch.backends.mkldnn
     before, backend.enabled = backend.enabled, False
     try:
@@ -98,7 +101,7 @@ def _without_onednn() -> Iterator[None]:
 
 
 def _device_type(model: nn.Module) -> str:
-    """Looked up at each call, since the model may move. DataParallel's replicas list no parameters."""
+    """Return "cuda" or "cpu" for where the model is now. DataParallel's replicas list no parameters."""
     has_parameters = False
     for param in model.parameters():
         if param.is_cuda:
@@ -151,7 +154,7 @@ class CastingForward:
         return apply_to_sample(widen, output) if self.outputs is None else cast_sample(output, self.outputs)
 
     def replicate(self) -> nn.Module:
-        """DataParallel copies a module's attributes, so each replica would run the first one's weights."""
+        """Make a replica for DataParallel with its own casts. A copy of ours would run the first weights."""
         replica = getattr(type(self.model), _REPLICATE)(self.model)
         dtype = None if casts_are_disabled() else self.autocast  # The replica runs in another thread.
         vars(replica)["forward"] = dataclasses.replace(self, model=replica, autocast=dtype)

@@ -25,9 +25,10 @@ def _watch(copy: Tensor) -> tuple[Tensor, int]:
 
 
 def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """apex's checkpoints are fp32. `keep_vars=True` still gives the tensors themselves.
+    """A state-dict hook that gives fp32 copies of half tensors, as apex did, except under `keep_vars=True`.
 
-    A moving average that writes into these copies, as timm's does, never changes. The next call says so.
+    A moving average that writes into these copies, as timm's does, never changes the model. The next call
+    warns of that.
     """
     if any(witness._version != version for witness, version in _given_out.pop(model, ())):
         warn_caller(

@@ -36,7 +36,16 @@ def stash_of(optimizer: object) -> "Stash | None":
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
-    """The tensors that the optimizer updates. After a `scale_loss` block they hold the true gradients."""
+    """List the tensors that an optimizer updates, for example to clip their gradients.
+
+    After a `scale_loss` block, their gradients have been divided by the loss scale.
+
+    Args:
+        optimizer: One optimizer.
+
+    Returns:
+        An iterator over its parameters. A weight that has an fp32 master, as at O2, is represented by that.
+    """
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"master_params takes one optimizer, got {type(optimizer).__name__}.")
     if (stash := stash_of(optimizer)) is None:
@@ -141,7 +150,7 @@ class Stash:
 
     @outside_autocast()
     def _read_flags(self) -> bool:
-        """Let edited masters stand, and return whether to skip. This is the step's one host read."""
+        """Copy edited masters into their weights, and return whether to skip. This reads the device once."""
         skipped = self._skip_flag()
         *edited, overflowed = torch.cat([send(self.record.edited(), skipped.device), skipped[None]]).tolist()
         self.record.write_edited_masters(edited)

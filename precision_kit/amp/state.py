@@ -33,7 +33,23 @@ _amp_state = AmpState()
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Each loss scaler's scale and its count of clean backward passes. Empty if amp is disabled."""
+    """Collect the state of the loss scales, to save beside those of the model and the optimizer.
+
+    Args:
+        destination: A dict to add the entries to. By default a new one is made.
+
+    Returns:
+        Under "loss_scaler0" and so on, each scale and its count of backward passes without an overflow.
+            There are no entries if `initialize` was called with `enabled=False`.
+
+    Raises:
+        RuntimeError: If `initialize` has not been called.
+
+    Example:
+        >>> model = pk.amp.initialize(nn.Linear(4, 1), opt_level="O1")
+        >>> pk.amp.state_dict()["loss_scaler0"]
+        {'loss_scale': 65536.0, 'unskipped': 0}
+    """
     state = OrderedDict() if destination is None else destination
     if _amp_state.options_for("state_dict").enabled:
         for index, scaler in enumerate(_amp_state.loss_scalers):
@@ -42,7 +58,15 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
-    """Load `state_dict()`'s result or apex's, entry by entry in order. It is all checked first."""
+    """Restore the loss scales. The whole state is checked before any scale changes.
+
+    Args:
+        state_dict: What `state_dict` returned, here or in apex. Its entries are loaded in order. If there
+            are more or fewer than `num_losses`, a warning says so.
+
+    Raises:
+        RuntimeError: If `initialize` has not been called, or the state has a key that is no loss scaler's.
+    """
     if not _amp_state.options_for("load_state_dict").enabled:
         return
     if not isinstance(state_dict, Mapping):

@@ -10,11 +10,12 @@ from precision_kit.optim.masters import follow_weights, write_weights
 
 
 class MasterRecord:
-    """The masters as we last left them.
+    """Notices when a script has edited a master, so that the edit reaches the weight.
 
-    A master follows its weight, as in `AmpOptimizer`. But apex taught scripts to edit the masters, and
-    following would undo that. `master.data.clamp_()` leaves no sign but its values, so an edit is known
-    by a change in the master's norm. Where the weight was written too, as by a load, the weight wins.
+    In `AmpOptimizer`, a master that differs from its weight takes the weight's value. But apex taught
+    scripts to edit the masters, and that rule would undo their edits. `master.data.clamp_()` leaves no sign
+    but its values, so an edit is known by a change in the master's norm. If the weight was written too, as
+    by a load, the weight's value is kept.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class MasterRecord:
         return [version_of(weight_of(master)) for master in self.masters]
 
     def track(self, masters: list[Tensor]) -> None:
-        """Start again if masters were added or moved."""
+        """Watch these masters. If they are new or have moved, their present values count as unedited."""
         moved = bool(masters) and masters[0].device != self._norms.device
         if moved or list(map(id, masters)) != list(map(id, self.masters)):
             self.masters = masters
@@ -39,7 +40,7 @@ class MasterRecord:
         self._norms, self._weight_versions = self._measure(), self._versions()
 
     def edited(self) -> Tensor:
-        """One flag for each master, on the device."""
+        """Return a bool tensor on the masters' device that says for each whether its norm has changed."""
         return self._measure() != self._norms
 
     def write_edited_masters(self, flags: list[bool]) -> None:
@@ -48,7 +49,7 @@ class MasterRecord:
         write_weights([master for master, flag, before, now in rows if flag and now == before])
 
     def follow_loaded_weights(self) -> None:
-        """For readers of the masters. It costs nothing unless torch has counted a write to a weight."""
+        """Bring the masters up to date for a reader. This is free unless a weight was written in place."""
         if self._versions() != self._weight_versions:
             self.write_edited_masters(self.edited().tolist())
             follow_weights(self.masters)

@@ -31,7 +31,11 @@ def class_name(value: Any) -> str | None:
 
 
 def check_class(what: str, live: Any, saved_class: str | None, ours: Any, theirs: Any) -> None:
-    """Another class shows in its name if both are torch's, or else in settings that each alone has."""
+    """Raise a FileError if the saved optimizer or scheduler is of another class than `live`.
+
+    If both classes are torch's, their names are compared. Otherwise they are taken to differ if each of
+    `ours` and `theirs`, the live and the saved settings, has a key that the other lacks.
+    """
     classes = {class_name(live), saved_class}
     if None not in classes and len(classes) == 2 and classes != {"Adam", "AdamW"}:
         raise FileError(

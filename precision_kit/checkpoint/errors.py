@@ -2,7 +2,7 @@
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be saved or loaded. The message names the file and the cause."""
+    """Raised when a checkpoint cannot be saved or loaded. The message names the file and the cause."""
 
 
 class DamagedError(CheckpointError):

@@ -27,7 +27,7 @@ _STEP = ("step", "global_step", "iteration")
 
 
 def _only(value: Any) -> Any:
-    """Lightning and Megatron keep a list, even of one."""
+    """Unwrap a list of one item. Lightning and Megatron store a list even for a single optimizer."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
@@ -47,14 +47,20 @@ def _take(rest: dict[Any, Any], keys: tuple[str, ...], accepts: Callable[[Any], 
 
 
 def _listed_names(optimizer: Mapping[str, Any]) -> list[str | None] | None:
-    """torch keeps names if it was given `named_parameters()`, and its FSDP helpers use them as the keys."""
+    """Return the parameter names in a saved optimizer state, or None if it has none.
+
+    torch stores names if the optimizer was given `named_parameters()`. Its FSDP helpers use them as keys.
+    """
     groups = optimizer.get("param_groups", ())
     listed = [name for group in groups for name in group.get("param_names", group["params"])]
     return listed if listed and all(isinstance(name, str) for name in listed) else None
 
 
 def _is_optimizer_state(value: Any) -> bool:
-    """Scripts also keep an optimizer's configuration under such keys, which holds no dict or tensor."""
+    """Tell an optimizer's state from its configuration, which scripts store under the same keys.
+
+    A configuration holds no dict and no tensor.
+    """
     if not _is_state(value) or 0 in value:
         return False
     return any(isinstance(item, (Mapping, Tensor)) for item in value.values())

@@ -35,12 +35,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadResult:
-    """What a checkpoint held besides the state that was loaded.
+    """What `load_checkpoint` returns: the counters and other data that the checkpoint held.
 
     Attributes:
-        step, epoch: As they were stored, None if they were not, and 0 in "pretrain" mode.
-        extra: What was saved as `extra`. For another tool's file, the entries that we do not know.
-        missing_keys, unexpected_keys: What only the model has, and what only the file has.
+        step: The saved step. It is None if none was saved, and 0 in "pretrain" mode.
+        epoch: The saved epoch, likewise.
+        extra: What was saved as `extra`. For another tool's file, it has the entries that were not
+            recognised.
+        missing_keys: The state-dict keys that only the model has.
+        unexpected_keys: The state-dict keys that only the file has.
     """
 
     step: Any
@@ -85,23 +88,40 @@ def load_checkpoint(
     trusted: bool = False,
     timeout: float | datetime.timedelta | None = None,
 ) -> LoadResult:
-    """Load our checkpoint, another tool's, or bare weights.
+    """Load a checkpoint into a run, in place. It may be ours, another tool's, or bare weights.
+
+    Everything is read and checked first, on every rank, and only then is anything changed. Wrappers such as
+    DDP and `torch.compile` may differ between the saved run and this one.
 
     Args:
-        path: A file, or a folder of ours, of Hugging Face's or of `torch.distributed.checkpoint`'s.
+        path: A file, or a folder written by `save_checkpoint`, Hugging Face or
+            `torch.distributed.checkpoint`.
+        model: The model to load the weights into.
+        optimizer: The optimizer to restore, with its loss scale and fp32 masters if it has them.
+        scheduler: The learning-rate scheduler to restore.
         stateful: More objects to restore, under the names with which they were saved.
-        mode: "resume" loads everything, "eval" the weights, counters and `stateful`, and "pretrain" only
-            the weights.
+        mode: "resume" loads everything, the random generators included. "eval" loads the weights, the
+            counters and `stateful`. "pretrain" loads only the weights, to start a new run from them.
         strict: If False, keys that only the model or only the file has are reported, not refused.
-        collective: Under a process group every rank must call, unless this is False.
-        trusted: Unpickle any object. The file can then run any code.
-        timeout: Seconds to wait for other ranks. By default, a little less than the process group's limit.
+        collective: Whether all ranks of the process group make this call together. Pass False to load on
+            one rank alone.
+        trusted: Unpickle any object in the file, which lets the file run any code.
+        timeout: How many seconds to wait for the other ranks. By default it is a little less than the
+            process group's limit.
+
+    Returns:
+        The saved step, epoch and `extra`, and any keys that did not match.
 
     Raises:
         CheckpointError: If the file is damaged, unsafe or too new, or does not fit. Nothing has changed.
+        FileNotFoundError: If there is nothing at `path`.
+        TimeoutError: If a rank does not make the call in time.
 
     Example:
-        >>> result = load_checkpoint("last.pt", model=model, stateful={"ema": ema})  # doctest: +SKIP
+        >>> pk.save_checkpoint("last.pt", model=nn.Linear(4, 2), step=100, extra={"best": 0.9})
+        >>> result = pk.load_checkpoint("last.pt", model=nn.Linear(4, 2), mode="eval")
+        >>> result.step, result.extra
+        (100, {'best': 0.9})
     """
     path = checked_path(path)
     request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted)

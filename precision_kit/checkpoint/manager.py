@@ -39,16 +39,24 @@ def _is_complete(path: Path) -> bool:
 
 
 class CheckpointManager:
-    """Keeps the newest checkpoints of one run in `directory`, as step-00000100.pt and so on.
+    """Keeps the newest checkpoints of one run in a directory, and resumes from the newest that is whole.
 
     Args:
-        keep: How many to keep, or None for all. While none of those is finite, the last finite one stays too.
+        directory: Where the checkpoints go, as step-00000100.pt and so on. The first save creates it.
+        keep: How many checkpoints to keep, or None for all. If all of those hold an inf or a NaN, the newest
+            one that does not is kept too.
+
+    Raises:
+        ValueError: If `directory` is a file, or `keep` is less than 1.
 
     Example:
-        >>> manager = pk.CheckpointManager("outputs/run", keep=3)
-        >>> resumed = manager.load(model=model, optimizer=optimizer)  # doctest: +SKIP
-        >>> manager.save(100, model=model, optimizer=optimizer, background=True)  # doctest: +SKIP
-        >>> manager.wait()
+        >>> model, manager = nn.Linear(4, 2), pk.CheckpointManager("run", keep=2)
+        >>> manager.load(model=model) is None
+        True
+        >>> for step in (100, 200, 300):
+        ...     path = manager.save(step, model=model, background=True)
+        >>> manager.load(model=model).step, manager.steps
+        (300, [200, 300])
     """
 
     _buffer: HostBuffer | None = None
@@ -66,7 +74,14 @@ class CheckpointManager:
         return f"CheckpointManager({str(self.directory)!r}, keep={self.keep})"
 
     def path(self, step: int) -> Path:
-        """Where the checkpoint of `step` is, or would be."""
+        """Name the checkpoint of a step, whether or not it exists.
+
+        Args:
+            step: The step.
+
+        Returns:
+            The checkpoint's path.
+        """
         return self.directory / f"step-{_at_least('step', step, 0):08d}.pt"
 
     def _entries(self) -> list[Path]:
@@ -104,16 +119,29 @@ class CheckpointManager:
         collective: bool = True,
         timeout: float | datetime.timedelta | None = None,
     ) -> Path:
-        """`save_checkpoint`, and only then delete the older steps beyond `keep`.
+        """Save a checkpoint as `save_checkpoint` does, and then delete the older ones beyond `keep`.
 
-        It first waits for a save in flight, and raises what that raised.
+        If a background save is still running, this waits for it first, and raises any error that it met.
 
         Args:
+            step: The step, which names the checkpoint.
+            model: The model.
+            optimizer: The optimizer.
+            scheduler: The learning-rate scheduler.
+            stateful: More objects that have `state_dict` and `load_state_dict`, by name.
+            epoch: The epoch, for `load` to return.
+            extra: Anything more to keep, as a dict of plain data.
             background: Return once the state is copied to the host, and write it on a thread. The manager
                 keeps the memory of that copy for the next save.
+            collective: Whether all ranks of the process group make this call together.
+            timeout: How many seconds to wait for the other ranks.
 
         Returns:
             The checkpoint's path.
+
+        Raises:
+            CheckpointError: If the state cannot be stored, or the new file does not read back.
+            TimeoutError: If a rank does not make the call in time.
         """
         self.wait()
         if not isinstance(background, bool):
@@ -134,7 +162,10 @@ class CheckpointManager:
         return path
 
     def wait(self) -> None:
-        """Wait until the background save is on the disk, and raise what it raised. Without one, return."""
+        """Wait until a background save is on the disk, and raise any error that it met.
+
+        If no save is running, this returns at once.
+        """
         join_writer()
         error, self._error = self._error, None
         if error is not None:
@@ -210,12 +241,30 @@ class CheckpointManager:
         trusted: bool = False,
         timeout: float | datetime.timedelta | None = None,
     ) -> LoadResult | None:
-        """`load_checkpoint` of `step`, or else of the newest that is not damaged.
+        """Load a checkpoint as `load_checkpoint` does.
 
-        It first waits for a save in flight, and raises what that raised.
+        If a background save is still running, this waits for it first, and raises any error that it met.
+
+        Args:
+            step: The step to load. By default it is the newest, and a damaged one is passed over with a
+                warning.
+            model: The model to load the weights into.
+            optimizer: The optimizer to restore.
+            scheduler: The learning-rate scheduler to restore.
+            stateful: More objects to restore, under the names with which they were saved.
+            mode: "resume", "eval" or "pretrain", as in `load_checkpoint`.
+            strict: If False, keys that only the model or only the file has are reported, not refused.
+            collective: Whether all ranks of the process group make this call together.
+            trusted: Unpickle any object in the file, which lets the file run any code.
+            timeout: How many seconds to wait for the other ranks.
 
         Returns:
-            None if no step was asked for and none has been saved: the run starts afresh.
+            What `load_checkpoint` returns, or None if no step was asked for and none has been saved.
+
+        Raises:
+            FileNotFoundError: If `step` was given, and has no checkpoint.
+            CheckpointError: If the checkpoint does not fit, or if every step that could serve is damaged.
+            TimeoutError: If a rank does not make the call in time.
         """
         self.wait()
         request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted)

@@ -35,7 +35,7 @@ _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def _setting(saved: Any, live: Any) -> Any:
-    """A saved hyperparameter. Whether it is a tensor, and where, is the live optimizer's choice."""
+    """Return a saved hyperparameter in the form of the live one: a number, or a tensor on its device."""
     if isinstance(live, Tensor) and isinstance(saved, (Tensor, float, int)):
         return torch.as_tensor(saved, dtype=live.dtype, device=live.device).clone()
     if isinstance(live, float) and isinstance(saved, Tensor):
@@ -58,7 +58,7 @@ def _placed(key: str, value: Any, param: Tensor) -> Any:
 
 
 def _dtype_of_moments(state: dict[str, Any]) -> torch.dtype | None:
-    """Where a file does not say what dtype a parameter had, the largest tensor of its state does."""
+    """Guess a saved parameter's dtype from the largest tensor of its state, for files that do not say it."""
     tensors = [value for name, value in state.items() if name != "step" and isinstance(value, Saved)]
     floats = [value for value in tensors if value.dtype.is_floating_point]
     largest = max(floats, key=lambda value: (math.prod(value.shape), -value.dtype.itemsize), default=None)
@@ -70,8 +70,11 @@ def _load(
     loaded: dict[str, Any],
     may_cast: Callable[[Tensor, Tensor], bool] = lambda *_: False,
 ) -> set[tuple[torch.dtype, torch.dtype]]:
-    """torch casts all state to its parameter's dtype, even what the optimizer keeps in another. This lets a
-    cast stand only where `may_cast(param, value)`, and returns the dtypes before and after those."""
+    """Load a state into the optimizer, and undo the casts that torch makes while loading.
+
+    torch casts all state to its parameter's dtype, even state that the optimizer keeps in another. A cast is
+    kept only where `may_cast(param, value)` is true. Returns the dtypes before and after each of those.
+    """
     optimizer.load_state_dict(loaded)
     ids = [key for group in loaded.get("param_groups", ()) for key in group["params"]]
     casts = set()
@@ -91,11 +94,11 @@ def _load(
 
 
 class OptimizerPlan:
-    """Raises if the saved state does not fit. Nothing changes until `apply`.
+    """A checked load of an optimizer's state. Building it raises if the state does not fit; `apply` loads.
 
     Attributes:
         groups: For each live parameter group, the number of the saved one, or None if it is new.
-        is_standard: Whether the state has torch's layout. Any other is the optimizer's to understand.
+        is_standard: Whether the state has torch's layout. Any other is passed to the optimizer as it is.
         used_scalers: Whether all of another tool's loss scalers will be loaded.
     """
 
@@ -171,7 +174,7 @@ class OptimizerPlan:
     def _match_by_name(
         self, names: ModelNames, listed: list[str | None], labels: list[str | None], strict: bool
     ) -> None:
-        """Parameters that are not in the model have no names, and are paired in their order."""
+        """Pair live parameters with saved ones by name. Those outside the model are paired in order."""
         groups = self._saved["param_groups"]
         slots = [(number, key) for number, group in enumerate(groups) for key in group["params"]]
         known = {id(names.parameters[name]): at for at, name in enumerate(listed) if name in names.parameters}
@@ -226,7 +229,10 @@ class OptimizerPlan:
                     )
 
     def _note_masters(self) -> None:
-        """After the load, which gives a master to a frozen layer that was trained in the saved run."""
+        """Note for the log where only one of the saved run and this one has fp32 masters.
+
+        Call this after the load, which gives a master to a frozen layer that was trained in the saved run.
+        """
         changes = set()
         for key, param in zip(self._ids, optimizer_params(self._optimizer), strict=True):
             master, has_master = self._masters.get(key), weight_of(param) is not param
@@ -275,8 +281,10 @@ class OptimizerPlan:
         _load(self._optimizer, self._before)
 
     def refresh_after_load(self) -> None:
-        """Our optimizers note the model's BatchNorm statistics and weights when they load, so load again
-        once those are in place. This copies nothing."""
+        """Have one of our optimizers load its own state again, now that the model's weights are in place.
+
+        When it loads, it takes note of the model's weights and BatchNorm statistics. This copies nothing.
+        """
         if self._amp is not None:
             _load(self._optimizer, self._optimizer.state_dict())
 

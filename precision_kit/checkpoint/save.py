@@ -39,20 +39,36 @@ def save_checkpoint(
     collective: bool = True,
     timeout: float | datetime.timedelta | None = None,
 ) -> None:
-    """Save all that an exact resume needs. Whatever fails, a checkpoint already at `path` stays whole.
+    """Save all that is needed to resume a run exactly, the states of the random generators included.
+
+    If the save fails or is killed, a checkpoint that was already at `path` stays whole.
 
     Args:
-        path: A file is written, or a directory if the state is sharded or has rank-local experts.
-        stateful: More objects with `state_dict` and `load_state_dict`, by name: an EMA, a data loader.
+        path: Where to write. The checkpoint is one file, or a directory if the ranks hold different parts
+            of the state, as with FSDP2 or experts.
+        model: The model. It may be inside DDP or `torch.compile`, or be sharded.
+        optimizer: The optimizer. An `AmpOptimizer` is saved with its loss scale and fp32 masters.
+        scheduler: The learning-rate scheduler.
+        stateful: More objects that have `state_dict` and `load_state_dict`, by name, such as a moving
+            average of the model or a data loader.
+        step: The step, for `load_checkpoint` to return.
+        epoch: The epoch, likewise.
         extra: Anything more to keep, as a dict of plain data. Each rank gets its own back.
-        collective: Under a process group every rank must call, unless this is False.
-        timeout: Seconds to wait for other ranks. By default, a little less than the process group's limit.
+        collective: Whether all ranks of the process group make this call together. Pass False to save from
+            one rank alone, which must then hold the whole state.
+        timeout: How many seconds to wait for the other ranks. By default it is a little less than the
+            process group's limit.
 
     Raises:
         CheckpointError: If the state cannot be stored, or the new file does not read back.
+        TimeoutError: If a rank does not make the call in time.
 
     Example:
-        >>> save_checkpoint("last.pt", model=model, stateful={"ema": ema}, step=100)  # doctest: +SKIP
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = pk.AmpOptimizer(torch.optim.AdamW(model.parameters()), model)
+        >>> pk.save_checkpoint("last.pt", model=model, optimizer=optimizer, step=100)
+        >>> pk.load_checkpoint("last.pt", model=model, optimizer=optimizer).step
+        100
     """
     path = checked_path(path)
     with RankCoordinator(f"save {path}", collective, timeout) as ranks:

@@ -34,11 +34,22 @@ def apex_form(scaler: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def convert_scaler_state(state: LossScaler | Mapping[str, Any], to: str = "precision_kit") -> dict[str, Any]:
-    """A loss scaler's state in another tool's form.
+    """Translate the state of a loss scaler from one tool's form to another's.
 
     Args:
-        state: A `LossScaler`, or the state of one, of `GradScaler`, apex.amp, fairseq or Megatron-LM.
-        to: Whose `load_state_dict` the result is for: "precision_kit", "torch" or "apex".
+        state: A `LossScaler`, or the state dict of one, of a `GradScaler`, of apex.amp, or of an fp16
+            optimizer of fairseq or Megatron-LM.
+        to: The tool that is to load the result: "precision_kit", "torch" or "apex".
+
+    Returns:
+        A dict for `LossScaler.load_state_dict`, `GradScaler.load_state_dict` or `amp.load_state_dict`.
+
+    Raises:
+        ValueError: If `state` holds no loss scale, or holds several and `to` is not "apex".
+
+    Example:
+        >>> pk.convert_scaler_state(pk.LossScaler(1024.0), to="apex")["loss_scaler0"]
+        {'loss_scale': 1024.0, 'unskipped': 0}
     """
     if to not in ("precision_kit", "torch", "apex"):
         raise ValueError(f"to must be 'precision_kit', 'torch' or 'apex', got {to!r}.")

@@ -51,7 +51,7 @@ class LocalShard(NamedTuple):
 
 
 def local_shard_of(tensor: Any, key_path: KeyPath, meshes: dict[int, tuple[int, ...]]) -> LocalShard | None:
-    """None for a tensor that stays in its rank's state: a scalar, or one that is not dense."""
+    """Describe this rank's part of a tensor. A scalar or a tensor that is not dense gives None."""
     mesh = None
     if is_dtensor(tensor):
         if (mesh := meshes.get(id(tensor.device_mesh))) is None:
@@ -128,7 +128,12 @@ class Planner:
         return [WritePlan(self.folder, *own) for own in zip(self._writes, self.links, strict=True)]
 
     def index(self, experts: list[Experts], identities: dict[str, list[Any]]) -> dict[str, Any]:
-        """`identities` has, for the model and the optimizer, a value by rank that is equal for replicas."""
+        """Build the contents of the directory's index file.
+
+        Args:
+            experts: Each rank's experts.
+            identities: For "model" and for "optimizer", a checksum from each rank. Replicas have equal ones.
+        """
         layouts = {digest(layout): layout for layout in experts}
         numbers = {key: number for number, key in enumerate(layouts)}
         layout_of_rank = [numbers[digest(layout)] for layout in experts]
@@ -156,7 +161,7 @@ def rank_file(directory: Path, folder: str, rank: int) -> Path:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """torch.save writes all of a view's storage, and a shard can be a view of the whole tensor."""
+    """Copy a small view of a large storage, because `torch.save` would write all of that storage."""
     wasteful = is_dense(tensor) and tensor.untyped_storage().nbytes() >= 2 * tensor.nbytes
     return tensor.to("cpu", copy=True) if wasteful else tensor
 

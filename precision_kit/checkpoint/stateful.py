@@ -52,7 +52,11 @@ def _placed(saved: Any, target: Any, live_state: Any) -> Any:
 
 
 def _belongs_to_rank(target: Any, differed: bool) -> bool:
-    """Loaders at the same position still read other samples. Replicas of a module differ only in buffers."""
+    """Whether an object's state is valid only on the rank that saved it.
+
+    A loader's always is, because ranks at the same position read different samples. A module's never is,
+    because its replicas differ only in their buffers. Any other's is if it `differed` between the ranks.
+    """
     return isinstance(target, DataLoader) or (differed and not isinstance(target, nn.Module))
 
 
@@ -64,7 +68,9 @@ def _load(name: str, target: Any, state: Any) -> None:
 
 
 class StatefulPlan:
-    """Raises if the saved states do not fit. Nothing changes until `apply_undoable`.
+    """A checked load of the `stateful` objects. Building it raises if a state does not fit them.
+
+    Nothing changes until `apply_undoable` and `apply_modules` are called.
 
     Args:
         optimizer, groups: The run's optimizer and `OptimizerPlan.groups`, for a scheduler among `targets`.

@@ -26,7 +26,7 @@ class StoredShards:
     fetch: Callable[[int, int], Tensor]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """A copy is wanted where a value must outlive its files, so it is the whole tensor."""
+        """Assemble the whole tensor on the CPU, so that the copy does not depend on the files."""
         return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), self)
 
     def overlaps(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[Tensor, list[int]]]:

@@ -44,7 +44,7 @@ def _own_part(target: Tensor, value: Saved) -> Tensor:
 
 
 def _inner_prefix(saved: Mapping[str, Any], names: ModelNames) -> str:
-    """The attribute of a LightningModule that holds this model, unless the model is that module."""
+    """Find the prefix under which a saved LightningModule holds this model, or "" if it is the model."""
 
     def matches(prefix: str) -> int:
         keys = [key.removeprefix(prefix) for key in saved if key.startswith(prefix)]
@@ -62,7 +62,7 @@ def _inner_prefix(saved: Mapping[str, Any], names: ModelNames) -> str:
 
 
 class WeightsPlan:
-    """Raises if the weights do not fit. Nothing changes until `apply`.
+    """A checked load of a model's weights. Building it raises if they do not fit; `apply` loads them.
 
     Attributes:
         keys: The model's key for each saved key.

@@ -43,27 +43,38 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients in place so that the whole model's norm is at most `max_norm`.
 
-    With sharded parameters or experts, every rank must call this. A non-finite norm leaves the
-    gradients as they are. Under loss scaling, use `AmpOptimizer.clip_grad_norm_` instead.
+    The norm covers the shards of DTensors and the experts that other ranks hold, so with either of those,
+    every rank must call this. If the norm is inf or NaN, the gradients are left as they are. Under loss
+    scaling, use `AmpOptimizer.clip_grad_norm_` instead.
 
     Args:
-        params: A module, a parameter, or an iterable of parameters. Each counts once.
+        params: A module, a parameter, or an iterable of parameters. Each parameter counts once.
         max_norm: The limit. 0 or None only measures.
-        aggregate_norm_fn: Maps the total before it is used, for shards that are plain tensors.
+        aggregate_norm_fn: A function that turns this rank's norm into the whole model's. It is for
+            parameters that you have sharded as plain tensors.
         norm_type: The order of the norm: a positive number or infinity.
-        experts: "exclude" leaves experts out of the norm, as fairseq does, but still scales them.
-        expert_group: The expert-parallel group, for experts that another library marked without one.
+        experts: "include" counts the experts (see `mark_experts`) in the norm. "exclude" leaves them out, as
+            fairseq does, but still scales their gradients.
+        expert_group: The ranks across which the experts are spread. It is needed only for experts that
+            another library, such as DeepSpeed, has marked without recording those ranks.
         stage_group: The ranks that hold the other stages of a pipeline, whose gradients count too.
-        error_if_nonfinite: Raise RuntimeError for a non-finite norm. This waits for the device.
+        error_if_nonfinite: Raise an error if the norm is inf or NaN. This waits for the device.
 
     Returns:
-        The norm before clipping: a 0-d fp32 tensor, or fp64 if any parameter is that wide.
+        The norm before clipping, as a 0-d tensor. It is fp32, or fp64 if any parameter is.
+
+    Raises:
+        RuntimeError: As `error_if_nonfinite` asks, or if `params` are an `AmpOptimizer`'s fp32 masters whose
+            gradients are still on the model.
+        ValueError: If an argument is out of range, or the ranks of an expert are not known.
 
     Example:
-        >>> layer = torch.nn.Linear(4, 1, bias=False)
+        >>> layer = nn.Linear(4, 1, bias=False)
         >>> layer(torch.ones(4)).backward()
         >>> pk.clip_grad_norm_(layer.parameters(), 1.0)
         tensor(2.)
+        >>> layer.weight.grad
+        tensor([[0.5000, 0.5000, 0.5000, 0.5000]])
     """
     limit = check_max_norm("max_norm", max_norm)
     order = math.inf if norm_type == "inf" else norm_type

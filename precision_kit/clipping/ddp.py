@@ -60,16 +60,25 @@ def _group_size(
 
 
 class ExpertDataParallel(DistributedDataParallel):
-    """DDP that leaves each rank its own experts, and gives them a single-process run's gradients.
+    """`DistributedDataParallel` for a mixture-of-experts model in which each rank holds its own experts.
 
-    Experts stay out of DDP's broadcast and all-reduce. Their gradients, which the all-to-all has already
-    summed over the expert group, are divided by its size. Replicas of an expert start from the same
-    values, and their gradients are averaged when the backward pass ends, except under `no_sync`.
+    Every parameter gets the gradient that one process would compute for the whole model and batch. Experts
+    stay out of DDP's broadcast and all-reduce. The model's all-to-all exchange of tokens has already summed
+    their gradients over the expert group, so those are divided by the size of that group.
+
+    *Replicas* are copies of one expert on several ranks. They start from the same values, and their
+    gradients are averaged when the backward pass ends, except under `no_sync`.
 
     Args:
-        module: A model with marked experts. Each rank's loss must be a mean over its own batch.
-        expert_group: The group of experts whose marker names none.
-        kwargs: DistributedDataParallel's arguments.
+        module: A model whose experts are marked, by `mark_experts` or another library. Each rank's loss must
+            be a mean over its own batch.
+        expert_group: The ranks across which the experts are spread. It is needed only for experts that
+            another library has marked without recording those ranks, and on a rank that holds no experts.
+        **kwargs: The arguments of `DistributedDataParallel`.
+
+    Raises:
+        ValueError: If the model has no experts or holds DTensors, or if an expert's group and its replicas
+            do not make up all the data-parallel ranks.
     """
 
     def __init__(self, module: nn.Module, *, expert_group: "dist.ProcessGroup | None" = None, **kwargs: Any):

@@ -60,7 +60,7 @@ class ExpertMark:
 
 
 class _MarkedModule:
-    """Lives on a marked module, so that the mark outlasts its Parameter objects.
+    """Kept on a module that `mark_experts` was given, so that the mark outlasts its Parameter objects.
 
     `deepcopy`, `to_empty`, `load_state_dict(assign=True)` and FSDP2 all make new Parameters without
     their attributes. Every look-up therefore first marks the present parameters of each live module.
@@ -134,13 +134,25 @@ def mark_experts(
     *,
     replica_group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Record that these parameters hold different values on each rank of `group`.
+    """Mark parameters as *experts*: under one name, each rank of `group` holds different values.
+
+    Clipping, `AmpOptimizer`, `ExpertDataParallel` and checkpoints read the mark. Without it, they take such
+    parameters for copies of each other.
 
     Args:
-        module_or_params: A module, a parameter, or an iterable of parameters. Prefer the module: its
-            mark survives `deepcopy`, `to_empty` and `load_state_dict(assign=True)`.
-        group: The expert-parallel group. None is the default group.
+        module_or_params: A module, a parameter, or an iterable of parameters. Prefer the module, because
+            its mark survives `deepcopy`, `to_empty` and `load_state_dict(assign=True)`.
+        group: The ranks across which the experts are spread. By default they are spread across all.
         replica_group: The ranks that hold copies of this rank's experts, if there are any.
+
+    Raises:
+        ValueError: If there are no parameters to mark.
+
+    Example:
+        >>> layer = nn.ModuleDict({"router": nn.Linear(4, 2), "expert": nn.Linear(4, 4)})
+        >>> pk.mark_experts(layer.expert)
+        >>> pk.is_expert(layer.expert.weight), pk.is_expert(layer.router.weight)
+        (True, False)
     """
     check_group("group", group)
     check_group("replica_group", replica_group)
@@ -159,7 +171,15 @@ def mark_experts(
 
 
 def is_expert(param: Tensor) -> bool:
-    """Whether `mark_experts`, fairseq, Tutel, FastMoE, DeepSpeed, Megatron or an "ep" mesh marks `param`."""
+    """Tell whether a parameter is an expert, which has different values on different ranks.
+
+    Args:
+        param: A parameter, or its fp32 master.
+
+    Returns:
+        True if `mark_experts`, fairseq, Tutel, FastMoE, DeepSpeed or Megatron has marked it, or if it is a
+            DTensor on a mesh that has a dimension named "ep".
+    """
     if not isinstance(param, Tensor):
         raise TypeError(f"is_expert takes one parameter, got {type(param).__name__}: pass module.weight.")
     return _mark_of(weight_of(param)) is not None or expert_marks([param])[0] is not None

@@ -82,7 +82,10 @@ def _data_parallel_ranks(mesh: Any, placements: Sequence[Any]) -> set[int]:
 
 
 def _warn_of_unmarked_experts(shardings: Sequence[Any]) -> None:
-    """A mesh that leaves out data-parallel ranks gets no gradients from them, so its values differ there."""
+    """Warn if some parameters lie on a mesh that leaves out data-parallel ranks.
+
+    Their gradients are not averaged with those ranks, so they are probably experts that lost their mark.
+    """
     shardings = [(mesh, placements) for mesh, placements in shardings if mesh.get_coordinate() is not None]
     peers = [_data_parallel_ranks(*sharding) for sharding in shardings]
     for mesh, _ in shardings:

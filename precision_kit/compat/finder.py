@@ -233,10 +233,17 @@ class _Finder:
 
 
 def install() -> None:
-    """Make `apex.amp`, `apex.parallel`, SwitchBack and the other old imports resolve, in this process.
+    """Make `apex.amp`, `apex.parallel`, bitsandbytes' SwitchBack layers and other old imports work again.
 
-    Where the real apex or bitsandbytes is installed, only what it lacks is added. Call this before
-    importing libraries that look for apex, such as timm. It is safe to repeat.
+    This holds for the present process, and is safe to repeat. Where the real apex or bitsandbytes is
+    installed, only what it lacks is added. Call this before you import a library that looks for apex, such
+    as timm. To leave a script unedited, start it with `precision-kit run` instead.
+
+    Example:
+        >>> pk.compat.install()
+        >>> from apex import amp
+        >>> amp.initialize is pk.amp.initialize
+        True
     """
     if not any(hasattr(finder, "finds_stand_ins") for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]

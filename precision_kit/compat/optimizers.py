@@ -27,7 +27,7 @@ _LONG_AGO = 2.0**30
 
 
 def _without_hooks(step: Any) -> Any:
-    """torch wraps each class's `step` to run the step hooks, and ours have run them already."""
+    """Return a class's `step` without torch's wrapper that runs the step hooks. Ours has run them."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 

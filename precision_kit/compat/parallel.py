@@ -19,7 +19,7 @@ def _trainable(module: nn.Module) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _something_trainable(module: nn.Module) -> Iterator[None]:
-    """torch refuses a frozen model, such as a teacher, which apex would broadcast."""
+    """Let a frozen model, such as a teacher, pass for trainable in the block. torch's DDP refuses one."""
     lent = [] if _trainable(module) else [p for p in module.parameters() if p.is_floating_point()][:1]
     for param in lent:
         param.requires_grad_()

@@ -39,7 +39,11 @@ def _all_reduce(how: Reduction, grads: Tensor) -> torch.futures.Future[Tensor]:
 
 
 def reduce_bucket(how: Reduction, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A communication hook, since apex chose whether to reduce in the backward pass, and torch before it."""
+    """Reduce one of DDP's buckets of gradients, unless `disable_allreduce` has switched that off.
+
+    It is a communication hook, because apex read that switch in the backward pass and torch reads its own
+    in the forward pass.
+    """
     grads = bucket.buffer()
     if how.enabled:
         return _all_reduce(how, grads)
@@ -88,7 +92,10 @@ class LateReducer:
                 param.register_post_accumulate_grad_hook(functools.partial(self._count, weakref.ref(self)))
 
     def expect_backward(self, output: Any, overlapped: bool) -> None:
-        """Hooks on the outputs come before any inner backward pass, such as a reentrant checkpoint's."""
+        """Hook the model's outputs to notice when their backward pass begins.
+
+        Those hooks run before any inner pass, such as that of a reentrant checkpoint.
+        """
         self._expected, self._queued, self.overlapped = True, False, overlapped
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:

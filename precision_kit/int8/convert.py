@@ -49,25 +49,32 @@ def convert_to_int8(
 ) -> ConversionReport:
     """Make a model's linear layers and attention projections multiply in int8, in place.
 
-    The layers stay the same objects, with the same Parameters and state-dict keys. Output heads,
-    MoE routers, LoRA adapters and tied weights stay in float unless `include` names them.
+    Each becomes a *training layer*, which keeps its float weights and rounds them to int8 in every pass. It
+    stays the same object, with the same Parameters and state-dict keys. Output heads, the routers of
+    mixture-of-experts layers, LoRA adapters and tied weights stay in float unless `include` names them. If
+    nothing is converted, a warning says why.
 
     Args:
         model: A model, or a single layer.
-        config: The recipe of every converted layer.
-        include: Glob patterns over full names, or a function of `(module, name)`. Only these layers convert.
-        exclude: Likewise, the layers to leave in float. It wins over `include`.
+        config: The recipe of every converted layer. By default it is `Int8Config()`.
+        include: Convert only these layers. It is a glob pattern over full names, a list of patterns, or a
+            function of `(module, name)` that returns whether to select the layer.
+        exclude: Leave these layers in float, even if `include` selects them. It takes the same forms.
         min_features: Leave in float each layer with fewer inputs or outputs than this.
-        experts: Convert the stacked experts of transformers' mixture-of-experts models.
+        experts: Convert the experts that transformers' mixture-of-experts models stack in 3-D weights.
         convolutions: Also convert 1x1 convolutions and patch embeddings.
 
     Returns:
-        What was converted, and why the rest was not.
+        What was converted, and why the rest was not. Print it for a table.
+
+    Raises:
+        ValueError: If a pattern matches no layer. Nothing has changed then.
 
     Example:
-        >>> model = nn.Sequential(nn.Conv2d(3, 64, 4, stride=4), nn.Flatten(), nn.Linear(256, 64))
-        >>> pk.convert_to_int8(model, convolutions=True).converted
-        ['0', '2']
+        >>> model = nn.ModuleDict({"body": nn.Linear(64, 64), "head": nn.Linear(64, 10)})
+        >>> report = pk.convert_to_int8(model)
+        >>> report.converted, report.skipped
+        (['body'], {'head': 'output head'})
     """
     check_module(model)
     config = checked_config(config)
@@ -98,23 +105,35 @@ def convert_to_int8(
 def convert_int8_model_to_inference_mode(
     model: Model, dtype: torch.dtype | None = None, *, calibrate: Callable[[Model], object] | None = None
 ) -> Model:
-    """Replace the float weights of int8 layers by their codes, in place and one layer at a time.
+    """Turn a model's int8 layers into *inference layers*, which store their weights only as int8.
 
-    Any other module with a `prepare_for_eval` method has it called. Each of these, and each module
-    whose weight is int8 already, gets the attribute `int8_original_dtype` that open_clip reads.
-    `model.eval()` is not called.
+    The layers are converted in place and one at a time, so the model is never held twice. Their weights can
+    no longer be trained. `model.eval()` is not called. On a terminal, a long conversion shows its progress.
+
+    Any other module that has a method `prepare_for_eval`, such as a SwitchBack layer, has it called. Each of
+    these, and each module whose weight is int8 already, gets the attribute `int8_original_dtype` that
+    open_clip reads.
 
     Args:
         model: A model after `convert_to_int8` or `replace_linear`.
-        dtype: The value for `int8_original_dtype`. By default, each layer's own float dtype.
-        calibrate: A function that runs the model on one typical batch. It is called once, in eval mode and
-            without gradients. Each layer that it reaches gets a scale for each input channel, which lowers
-            the error. Without it, the outputs stay exactly as they were.
+        dtype: The value for `int8_original_dtype`. By default it is each layer's own float dtype.
+        calibrate: A function that is given the model, and runs it on one typical batch. It is called once,
+            in eval mode and without gradients. Each layer that runs gets a scale for each input channel,
+            which lowers the error. Without calibration, the outputs stay exactly as they were.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If a weight is sharded, parametrized or offloaded, or if calibration finds no training
+            layer or meets an inf or a NaN. Nothing has changed then.
 
     Example:
         >>> model, batch = nn.Sequential(nn.Linear(64, 64)), torch.randn(32, 64)
-        >>> _ = pk.convert_to_int8(model)
-        >>> _ = pk.convert_int8_model_to_inference_mode(model, calibrate=lambda model: model(batch))
+        >>> report = pk.convert_to_int8(model)
+        >>> model = pk.convert_int8_model_to_inference_mode(model, calibrate=lambda model: model(batch))
+        >>> model.state_dict()["0.weight_int8"].dtype
+        torch.int8
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is {dtype!r}: pass a floating-point torch.dtype, or None.")
@@ -150,7 +169,7 @@ def _weight_dtype(module: nn.Module) -> torch.dtype | None:
 
 
 def _float_dtype(module: nn.Module, peers: list[nn.Module], model: nn.Module) -> torch.dtype:
-    """A quantized layer with no bias has forgotten its dtype: take that of its peers, or of the model."""
+    """Find a layer's float dtype. A quantized one without a bias takes its peers', or else the model's."""
     nearest = (p.dtype for owner in (module, *peers, model) for p in owner.parameters())
     known = itertools.chain([_weight_dtype(module), vars(module).get("int8_original_dtype")], nearest)
     return next((dtype for dtype in known if dtype and dtype.is_floating_point), torch.float16)
@@ -159,7 +178,22 @@ def _float_dtype(module: nn.Module, peers: list[nn.Module], model: nn.Module) ->
 def convert_to_float(model: Model) -> Model:
     """Give every int8 layer its float class back, in place.
 
-    A training layer keeps its Parameters. An inference layer gets new ones, dequantized from its codes.
+    A training layer keeps its Parameters. An inference layer gets new ones, which are computed from its int8
+    weights and so keep their rounding error. On a terminal, a long conversion shows its progress.
+
+    Args:
+        model: A model, or a single layer.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If a layer was sharded, parametrized or given another `forward` after its conversion to
+            int8. Nothing has changed then.
+
+    Example:
+        >>> pk.convert_to_float(pk.Int8Linear(64, 8))
+        Linear(in_features=64, out_features=8, bias=True)
     """
     layers = int8_layers(model)
     for name, layer in layers.items():

@@ -33,17 +33,25 @@ class LayerError:
 
     @property
     def ran(self) -> bool:
+        """Whether the layer computed any int8 product."""
         return self.calls > 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Int8ErrorReport:
-    """The result of `int8_error_report`: its `layers`, worst first, and then those that never ran."""
+    """The result of `int8_error_report`. Print it for a table, or iterate over it for its `layers`.
+
+    Attributes:
+        layers: An entry for each int8 layer, with the largest error first and those that never ran last.
+            An entry has the layer's `name`, its relative `error` (None if it never ran), its number of
+            `calls`, and whether it is an `inference` layer.
+    """
 
     layers: list[LayerError]
 
     @property
     def never_called(self) -> list[str]:
+        """The names of the layers that computed no int8 product on this input."""
         return [layer.name for layer in self.layers if not layer.ran]
 
     def __iter__(self) -> Iterator[LayerError]:
@@ -90,9 +98,28 @@ class _Observer:
 
 
 def int8_error_report(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Int8ErrorReport:
-    """Call the model once, and compare each int8 layer with fp32 on the input that the layer received.
+    """Run the model once, and measure how far each int8 layer's output is from the fp32 result.
 
-    The call is made in eval mode and without gradients, so the model is left as it was.
+    A layer's error is the norm of the difference over the norm of the fp32 result, both for the input that
+    the layer received. An inference layer has no float weights, so its error leaves out their rounding. The
+    model runs in eval mode and without gradients, and is left as it was.
+
+    Args:
+        model: A model with int8 layers.
+        *example_args: The positional arguments to call it with.
+        **example_kwargs: The keyword arguments to call it with.
+
+    Returns:
+        Each layer's error, with the largest first, and the layers that never ran.
+
+    Raises:
+        ValueError: If the model has no int8 layer, or is on the meta device.
+
+    Example:
+        >>> model = nn.Sequential(pk.Int8Linear(64, 64))
+        >>> (layer,) = pk.int8_error_report(model, torch.randn(32, 64))
+        >>> layer.name, layer.calls, 0 < layer.error < 0.02
+        ('0', 1, True)
     """
     observers = {name: _Observer(layer) for name, layer in int8_layers(model).items()}
     if not observers:

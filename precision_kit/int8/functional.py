@@ -136,7 +136,7 @@ _library.impl("linear", _exported_linear, "CompositeImplicitAutograd")
 
 
 def _refuse_transforms(*tensors: Tensor | None) -> None:
-    """Neither a tangent nor a batched tensor shows in `requires_grad`, so its derivative would be lost."""
+    """Raise under `torch.func` or forward-mode autograd, where the derivative would silently be lost."""
     if inside_func_transform() and torch.is_grad_enabled():
         raise RuntimeError(
             "int8 layers have no derivatives under torch.func. For vmap alone, use torch.no_grad(). "

@@ -15,7 +15,7 @@ def is_exporting_to_onnx() -> bool:
 
 
 def refuse_torchscript_exporter() -> None:
-    """Call this while `torch.jit` traces."""
+    """Raise if the `torch.jit` trace that is running is for `torch.onnx.export(dynamo=False)`."""
     if is_exporting_to_onnx():
         raise RuntimeError(
             "int8 layers export to ONNX only through torch.export: call torch.onnx.export with dynamo=True."

@@ -34,15 +34,32 @@ def replace_linear(
     include_modules: str | Iterable[str] = _OPEN_CLIP_NAMES,
     copy_weights: bool = True,
 ) -> Model:
-    """Replace `nn.Linear` layers, chosen by the last part of their names, in place.
+    """Replace `nn.Linear` layers by layers of any class, in place, as open_clip's function of this name does.
 
-    Each new layer takes the old one's device, dtype, mode and hooks.
+    Each new layer takes the old one's device, dtype, training mode and hooks. A layer that cannot be replaced
+    safely, such as one with a `forward` of its own, is left with a warning. For this package's own layers,
+    `convert_to_int8` is simpler and reaches more of a model.
 
     Args:
         model: The model.
-        linear_replacement: A class or a function, called with `(in_features, out_features, has_bias)`.
-        include_modules: The names. Each must belong to a layer; of the default two, one is enough.
-        copy_weights: Give the new layers the old weights: the same Parameters, if their class allows it.
+        linear_replacement: A class or a function, which is called with `(in_features, out_features, bias)`
+            to make each new layer. `bias` is a bool.
+        include_modules: The last parts of the names of the layers to replace. Each must belong to a layer,
+            except that one of the two default names is enough.
+        copy_weights: Give the new layers the old weights. They get the very same Parameters if their class
+            allows it.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If a name belongs to no `nn.Linear`, no layer can be replaced, or the old weights do not
+            fit a new layer.
+
+    Example:
+        >>> model = nn.ModuleDict({"up": nn.Linear(64, 256), "down": nn.Linear(256, 64)})
+        >>> pk.replace_linear(model, pk.Int8Linear, ["up"]).up
+        Int8Linear(in_features=64, out_features=256, bias=True)
     """
     check_module(model)
     if not callable(linear_replacement) or isinstance(linear_replacement, nn.Module):

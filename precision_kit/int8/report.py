@@ -39,10 +39,11 @@ class ConversionReport:
 
     Attributes:
         converted: The names of the layers that this call converted.
-        skipped: The reason for each layer that it did not, and for each matrix kept in another form.
-        share: The fraction of the model's matmul weights that are now in int8 layers.
-        bytes_before: The model's parameters and buffers, as they were.
-        bytes_after: The same, once `convert_int8_model_to_inference_mode` has run.
+        skipped: By name, why each other layer was not converted. It also lists the convolutions and the raw
+            weight matrices that stay in float.
+        share: Of the weights that the model multiplies as matrices, the fraction that is now in int8 layers.
+        bytes_before: The size of the model's parameters and buffers now.
+        bytes_after: Their size once `convert_int8_model_to_inference_mode` has run.
     """
 
     converted: list[str]

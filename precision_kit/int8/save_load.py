@@ -49,14 +49,25 @@ def _tensors(view: ModelNames) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def save_int8(model: nn.Module, path: FilePath) -> None:
-    """Write the model's inference form to a safetensors file, atomically.
+    """Write a model to one safetensors file, with the weights of its int8 layers stored as int8.
 
-    Layers that still train are quantized for the file, and stay as they are. The file has checksums, and
-    it replaces an earlier one only after it has been read back.
+    Training layers are quantized for the file, and stay as they are in the model. The file has checksums,
+    and it replaces an earlier one only after it has been written in full and read back.
+
+    Args:
+        model: A model after `convert_to_int8`. It may be inside DDP or `torch.compile`.
+        path: The file to write.
+
+    Raises:
+        ValueError: If the model has no int8 layer, or holds a tensor that is sharded, sparse or on the meta
+            device, or if the file does not read back.
 
     Example:
-        >>> save_int8(model, "model.safetensors")  # doctest: +SKIP
-        >>> served = load_int8(build_model(), "model.safetensors")  # doctest: +SKIP
+        >>> model, x = nn.Sequential(pk.Int8Linear(64, 64)), torch.randn(8, 64)
+        >>> pk.save_int8(model, "model.safetensors")
+        >>> served = pk.load_int8(nn.Sequential(nn.Linear(64, 64, device="meta")), "model.safetensors")
+        >>> torch.equal(served(x), model(x))
+        True
     """
     view, path = ModelNames(model), checked_path(path)
     layers = int8_layers(view.model)
@@ -98,19 +109,23 @@ class _LayerLoad:
 
 
 def load_int8(model: Model, path: FilePath, *, device: torch.device | str | None = None) -> Model:
-    """Load an int8 file, turning the layers that it holds as int8 into inference layers.
+    """Load an int8 file into a model, in place. The layers that it holds as int8 become inference layers.
 
-    Everything is checked first: if the file does not fit, the model is left as it was.
+    Build the model on the meta device to load it without ever holding its float weights.
 
     Args:
         model: The architecture that was saved, converted or not. Its tensors keep their device and dtype,
-            except those on the meta device, which take the file's dtype.
-        path: A file from `save_int8`. Or a state dict, from safetensors, `torch.save` or a Hugging Face
-            folder, with layers of ours, `Linear8bitLt` layers or SwitchBack layers.
-        device: Where the tensors that are on the meta device go. By default, the CPU.
+            except that those on the meta device take the file's dtype.
+        path: A file from `save_int8`. It may also be a state dict in safetensors, in `torch.save`'s format
+            or in a Hugging Face folder, whose int8 layers are ours, `Linear8bitLt`s or SwitchBack's.
+        device: Where the tensors that are on the meta device go. By default it is the CPU.
+
+    Returns:
+        The same model.
 
     Raises:
-        ValueError: If the file is damaged or too new, or does not fit the model.
+        ValueError: If the file is damaged or too new, or does not fit the model. Everything is checked
+            first, so the model is left as it was.
     """
     view, reader = ModelNames(model), FileReader(checked_path(path))
     root, device = view.model, torch.device("cpu" if device is None else device)

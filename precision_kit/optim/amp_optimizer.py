@@ -33,6 +33,7 @@ def _shared(name: str) -> Any:
     return property(
         lambda self: getattr(self._engine.optimizer, name),
         lambda self, value: setattr(self._engine.optimizer, name, value),
+        doc=f"The wrapped optimizer's `{name}`.",
     )
 
 
@@ -55,30 +56,48 @@ def _check_loss(loss: object) -> None:
 
 
 class AmpOptimizer(Optimizer, Joinable):
-    """Adds autocast, loss scaling, fp32 masters, clipping and overflow handling to any torch optimizers.
+    """Adds autocast, loss scaling, fp32 masters, clipping and overflow handling to any torch optimizer.
 
-    Public methods that only a wrapped optimizer has, such as `eval`, are passed on to it.
+    `backward` multiplies the loss by the *loss scale*, so that small gradients do not round to zero in
+    fp16. `step` divides the gradients by it again, which gives the *true gradients*. If any of them is inf
+    or NaN, the step is skipped. A *master* is an fp32 copy of an fp16 or bf16 weight. The optimizer updates
+    the master, which is then rounded into the weight.
+
+    The wrapper is an `Optimizer` itself, so a scheduler can be built on it. Public methods that only a
+    wrapped optimizer has, such as `eval`, are passed on to that optimizer.
 
     Args:
-        optimizer: The optimizer to wrap, or a list of them with different parameters. They share one loss
-            scale, one norm and one state dict, and skip together. `param_groups` has all their groups.
-        model: Gives names to messages, and keeps BatchNorm's running statistics finite.
+        optimizer: The optimizer to wrap, or a list of optimizers that have different parameters. Those
+            share one loss scale, one gradient norm and one state dict, and skip a step together.
+            `param_groups` has all their groups.
+        model: The model that is trained. With it, messages name parameters as the model does, and each
+            step repairs any running statistic of BatchNorm that has become inf or NaN.
         dtype: What `autocast()` computes in: float16, bfloat16, or float32 for no autocast.
-        loss_scale: "auto" (dynamic for float16, else none), a number (static), or a `LossScaler`.
-        max_grad_norm: Clip the true gradients to this L2 norm in every step.
-        master_weights: Unless False, each trainable half-precision parameter gets an fp32 master.
-        experts: "include" or "exclude" experts in the norm, as in `clip_grad_norm_`.
-        expert_group: The expert-parallel group, for experts that another library marked without one.
-        stage_group: The ranks that hold the other stages of a pipeline. All share the norm and the skips.
+        loss_scale: "auto" gives a dynamic scale for float16, and none for other dtypes. A number is a
+            static scale, and 1 means none. A `LossScaler` gives a dynamic scale with your own settings.
+        max_grad_norm: Clip the true gradients to this L2 norm in every step. None or 0 does not clip.
+        master_weights: Unless this is False, each trainable fp16 or bf16 parameter gets a master.
+        experts: Whether to "include" or "exclude" experts in the norm, as in `clip_grad_norm_`.
+        expert_group: The ranks across which the experts are spread. It is needed only for experts that
+            another library, such as DeepSpeed, has marked without recording those ranks.
+        stage_group: The ranks that hold the other stages of a pipeline. All of them get the same norm, and
+            skip a step together.
+
+    Raises:
+        ValueError: If a setting is out of range, the optimizer has no parameters or lists one twice, or
+            its weights cannot be given masters.
 
     Example:
-        >>> model = torch.nn.Linear(4, 1)
-        >>> optimizer = pk.AmpOptimizer(torch.optim.AdamW(model.parameters()), model, max_grad_norm=1.0)
+        >>> model = nn.Linear(4, 1).bfloat16()
+        >>> adamw = torch.optim.AdamW(model.parameters())
+        >>> optimizer = pk.AmpOptimizer(adamw, model, dtype=torch.bfloat16, max_grad_norm=1.0)
         >>> with optimizer.autocast():
         ...     loss = model(torch.ones(2, 4)).float().square().mean()
         >>> optimizer.backward(loss)
         >>> optimizer.step()
         >>> optimizer.zero_grad()
+        >>> optimizer.step_was_skipped, optimizer.master(model.weight).dtype
+        (False, torch.float32)
     """
 
     param_groups = _shared("param_groups")
@@ -177,7 +196,7 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
-        """The wrapped optimizers."""
+        """The wrapped optimizers, in the order in which they were given."""
         return self._engine.members
 
     @property
@@ -196,7 +215,7 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @property
     def max_grad_norm(self) -> float | None:
-        """The limit applied in every step, or None. It may be changed between steps."""
+        """The norm to which every step clips the gradients, or None. It may be set between steps."""
         return self._stepper.max_grad_norm
 
     @max_grad_norm.setter
@@ -205,17 +224,21 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @property
     def loss_scale(self) -> float:
-        """The current scale; 1.0 without scaling. Reading it waits for the device."""
+        """The current loss scale, or 1.0 without loss scaling. Reading it waits for the device."""
         return 1.0 if self.scaler is None else self.scaler.get_scale()
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's true norm before clipping, as a 0-d tensor."""
+        """The norm of the last step's true gradients before clipping, as a 0-d tensor."""
         return self._stepper.grad_norm.clone()
 
     @property
     def step_was_skipped(self) -> bool:
-        """Whether the last step found a non-finite gradient. Reading it waits for the device."""
+        """Whether the last step found a gradient that was inf or NaN. Reading it waits for the device.
+
+        Raises:
+            NonFiniteGradientsError: If a step that a CUDA graph replays has been skipped 50 times in a row.
+        """
         skips = self._engine.skips
         in_a_row = int(skips.in_a_row)
         if skips.captured:  # A replayed graph runs no Python, so this is the only place to raise.
@@ -223,22 +246,45 @@ class AmpOptimizer(Optimizer, Joinable):
         return in_a_row > 0
 
     def overflow_report(self) -> OverflowReport:
-        """Which gradients overflowed in the last skipped step, and whether the loss had. Print it."""
+        """Explain the last skipped step. This waits for the device.
+
+        Returns:
+            Which gradients were not finite, and whether the loss was. Print it for a diagnosis.
+        """
         return self._engine.report()
 
     @not_compiled
     def master(self, param: Tensor) -> Tensor:
-        """The fp32 master of one of the model's parameters, or the parameter itself if it has none."""
+        """Look up a weight's value in full precision, as a moving average of the weights needs it.
+
+        Args:
+            param: One of the model's parameters.
+
+        Returns:
+            Its fp32 master, which is not a copy, or the parameter itself if it has no master.
+        """
         if not isinstance(param, Tensor):
             raise TypeError(f"master takes one parameter, got {type(param).__name__}: pass module.weight.")
         return self._engine.master_of(param)
 
     def model_parameters(self) -> list[Tensor]:
-        """The model's parameters in the order of `param_groups`, which lists masters in their place."""
+        """List the model's own parameters, for which `param_groups` may hold masters.
+
+        Returns:
+            The parameters, in the order of `param_groups`.
+        """
         return [weight_of(param) for param in optimizer_params(self)]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group to the wrapped optimizer. Its half-precision parameters get masters."""
+        """Add a group to the wrapped optimizer. Its trainable fp16 and bf16 parameters get masters.
+
+        Args:
+            param_group: The parameters under "params", and their settings, as for any torch optimizer.
+
+        Raises:
+            ValueError: If a parameter is in a group already, or several optimizers are wrapped. With
+                several, call `optimizers[i].add_param_group`.
+        """
         if len(self.optimizers) > 1:
             raise ValueError(
                 f"This AmpOptimizer wraps {len(self.optimizers)} optimizers, so the group's is not known: "
@@ -252,10 +298,15 @@ class AmpOptimizer(Optimizer, Joinable):
         self._weights = [(w, w.device_mesh.device_type if is_dtensor(w) else None) for w in weights]  # type: ignore[attr-defined]
 
     def autocast(self, *, cache_enabled: bool = False) -> torch.autocast:
-        """A context for the forward pass and the loss, on the parameters' device.
+        """Make the context in which to run the forward pass and compute the loss.
 
-        torch's cache of cast weights is off by default. Filled under `no_grad` it can cut weights off
-        from their gradients, and CUDA graphs cannot use it.
+        Args:
+            cache_enabled: Let torch keep each weight's cast for the rest of the block. That helps a model
+                that uses a weight many times. It is off by default, because a cast that is cached under
+                `no_grad` cuts the weight off from its gradient, and CUDA graphs cannot use the cache.
+
+        Returns:
+            A `torch.autocast` for this optimizer's `dtype`, on the device of its parameters.
         """
         if not torch.compiler.is_compiling():
             self._find_weights()
@@ -272,12 +323,17 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @not_compiled
     def scale(self, loss: Tensor, *, together_with: Sequence["AmpOptimizer"] = ()) -> Tensor:
-        """Return the loss times the scale, for code that calls `backward` itself, such as a pipeline.
+        """Scale a loss for code that calls `backward` itself, such as a pipeline schedule.
 
         Args:
             loss: The loss, not yet scaled.
             together_with: Other `AmpOptimizer`s that take gradients from this loss and step on their own.
-                They must have the same `LossScaler`.
+
+        Returns:
+            The loss times the loss scale.
+
+        Raises:
+            ValueError: If one of `together_with` was not built with the same `LossScaler` as this one.
         """
         _check_loss(loss)
         if not all(
@@ -291,7 +347,18 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @not_compiled
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Do `scale(loss).backward(**kwargs)`. Repeated calls sum, in fp32 where there are masters."""
+        """Run the backward pass of the scaled loss. Call this in place of `loss.backward()`.
+
+        The gradients of repeated calls add up, in fp32 for the weights that have masters.
+
+        Args:
+            loss: The loss, not yet scaled.
+            **kwargs: The arguments of `Tensor.backward`.
+
+        Raises:
+            ValueError: If the loss has more than one element or needs no gradient, or if `create_graph` is
+                asked for under loss scaling.
+        """
         _check_loss(loss)
         if loss.numel() != 1 and kwargs.get("gradient") is None:
             raise ValueError(f"loss must have one element, got shape {tuple(loss.shape)}: pass loss.mean().")
@@ -305,34 +372,56 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, and cancel a pending clip or unscale. `model.zero_grad()` does as well."""
+        """Clear the gradients, and cancel a pending clip or unscale. `model.zero_grad()` does so too.
+
+        Args:
+            set_to_none: Free the gradients. If False, they are filled with zeros.
+        """
         self._stepper.zero_grad(set_to_none)
 
     @not_compiled
     def unscale_(self, *, weights: bool = False) -> None:
-        """Put the true gradients on `param_groups`, to read or edit. It is safe to repeat.
+        """Put the true gradients on the tensors in `param_groups`, so that you can read or edit them.
+
+        It is safe to call this more than once in a step, and to run another backward pass afterwards.
 
         Args:
             weights: Act as `GradScaler.unscale_` does, for code that knows nothing of masters. The model's
-                half weights get the true gradients too, rounded, and edits of those count. A clip takes
-                effect at once, and an overflow skips the step even if an edit hides it. Every rank must call.
+                fp16 and bf16 weights get the true gradients too, rounded, and the step uses any edit of
+                those. A clip then takes effect at once, and an overflow skips the step even if an edit
+                hides it. Every rank must make this call.
         """
         self._stepper.unscale(weights)
 
     @not_compiled
     def clip_grad_norm_(self, max_norm: float | None) -> Tensor:
-        """Return the true gradient norm, and have the next `step` clip to `max_norm`."""
+        """Measure the true gradients now, and have the next `step` clip them.
+
+        Args:
+            max_norm: The L2 norm to clip to. None or 0 only measures.
+
+        Returns:
+            The norm of the true gradients before clipping, as a 0-d tensor.
+        """
         return self._stepper.request_clip(check_max_norm("max_norm", max_norm))
 
     @not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Unscale, check, clip and update; or, if any gradient is not finite, change nothing but the scale.
+        """Unscale and clip the gradients, update the weights, and update the loss scale.
+
+        If any gradient is inf or NaN, the step is skipped: the weights and the optimizer's state stay as
+        they are, and a dynamic loss scale is lowered.
 
         Args:
-            closure: Computes the loss and its gradients again. It needs loss scaling to be off.
+            closure: A function that computes the loss and its gradients again, as LBFGS needs. It can be
+                used only without loss scaling.
+
+        Returns:
+            What the wrapped optimizer's step returns. With a closure, that is the loss.
 
         Raises:
             NonFiniteGradientsError: After 50 to 100 skipped steps in a row.
+            RuntimeError: If loss scaling is on, and the gradients came from a plain `loss.backward()`.
         """
         if not self._has_stepped:
             self._has_stepped = True
@@ -342,15 +431,33 @@ class AmpOptimizer(Optimizer, Joinable):
         return self._stepper.step(closure)
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's state dict, with the scaler and the masters under "amp"."""
+        """Collect the state that resuming needs.
+
+        Returns:
+            The wrapped optimizer's state dict, with the loss scaler's state and the masters under "amp".
+        """
         return self._engine.state_dict(self.scaler)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state or a plain optimizer's, before or after the model's weights."""
+        """Restore a saved state. The model's weights may be loaded before or after this.
+
+        Args:
+            state_dict: What `state_dict` returned, or the state dict of a plain optimizer.
+
+        Raises:
+            ValueError: If the state was saved for other parameters, or by a newer release.
+        """
         self._engine.load_state_dict(state_dict, self.scaler)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        """For `Join([ddp_model, optimizer])`: ranks that ran out of batches catch up when it ends."""
+        """Take part in torch's `Join([ddp_model, optimizer])`, which calls this. It is for uneven inputs.
+
+        Args:
+            **kwargs: The keyword arguments of the `Join`. None of them is used.
+
+        Returns:
+            A hook that brings the ranks that ran out of batches up to date when the `Join` ends.
+        """
         layout = self._stepper.layout(self._engine.params())
         return CatchUp(self._engine, layout, self._scalers(), self.join_process_group)
 

@@ -54,7 +54,10 @@ def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tens
 
 
 class _ScaledLoss(torch.autograd.Function):
-    """The backward pass multiplies by the scale of that time, which a step may have changed meanwhile."""
+    """Multiplies a loss by the loss scale, and tells the optimizers when its backward pass begins.
+
+    The backward pass uses the scale in force when it runs, since a step may have changed it meanwhile.
+    """
 
     @staticmethod
     def forward(
@@ -108,7 +111,10 @@ class BackwardPasses:
         return self._engine.params()
 
     def coming_scale(self, shared: bool) -> Tensor | None:
-        """The scale of the next pass, or None. One that is `shared` with other optimizers has the latest."""
+        """Return the scale that the next backward pass will use, or None without loss scaling.
+
+        The passes of one step keep the first one's scale, unless the loss is `shared` with other optimizers.
+        """
         if self.scaler is None or (self.gradients.has_run and not shared):
             return self.gradients.scale
         return self.scaler.scale_on(self._engine.params()[0].device)
@@ -188,7 +194,7 @@ class BackwardPasses:
             raise ValueError(CREATE_GRAPH)
 
     def listen(self, params: Sequence[Tensor]) -> None:
-        """Hook the weights where passes come unannounced, and nowhere else.
+        """Hook the weights to notice backward passes that do not start from `scale(loss)`, if any may come.
 
         A pipeline stage may never see the loss. Without a scaler, a plain `loss.backward()` is allowed, and
         its micro-batches must sum in fp32 too.

@@ -42,7 +42,7 @@ class CatchUp(JoinHook):
         self._engine, self._scalers, self._group = engine, scalers, group
 
     def _broadcast(self, value: Any, source: int, device: torch.device) -> Any:
-        """Through the host, since a pickled tensor would come back on the source's GPU."""
+        """Return rank `source`'s value. Tensors travel on the CPU, or they would land on the source's GPU."""
         on_cpu = [tensor.is_cpu for tensor in tensors_in(value)]
         message = [apply_to_sample(Tensor.cpu, value), on_cpu]
         dist.broadcast_object_list(message, source, self._group)

@@ -42,7 +42,10 @@ def weight_gradients(params: Iterable[Tensor]) -> list[Tensor]:
 
 
 def all_zero(params: Iterable[Tensor]) -> bool:
-    """Whether the model's gradients are all zero. This waits for the device, unless there are none."""
+    """Return True if no gradient of these parameters' weights has an element other than zero.
+
+    This waits for the device, unless there are no gradients.
+    """
     grads = weight_gradients(params)
     return not grads or not tensor_norms(grads, 1.0, grads[0].device).any()
 
@@ -83,7 +86,11 @@ def add_managed(optimizer: Optimizer) -> None:
 
 @not_compiled
 def warn_if_scaled(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """The hook before every optimizer's step. One that shares a managed optimizer's groups is part of it."""
+    """Warn if a plain optimizer is about to step on gradients that carry another one's loss scale.
+
+    This is a hook before every optimizer's step. An optimizer that shares its groups with one of ours is
+    taken to be part of that one.
+    """
     managed = {id(group["params"]) for each in list(_managed.values()) for group in each.param_groups}
     if any(id(group["params"]) in managed for group in optimizer.param_groups):
         return
@@ -100,15 +107,16 @@ def warn_if_scaled(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @torch.no_grad()
 def _versions(param: Tensor) -> tuple[int, ...]:
-    """FSDP2 adds to a gradient's local part, which has a version of its own."""
+    """Return numbers that change when the gradient does. FSDP2 writes only to its local shard."""
     return () if (grad := param.grad) is None else (id(grad), version_of(grad), version_of(local(grad)))
 
 
 @contextlib.contextmanager
 def marking_others(optimizer: Optimizer, model: nn.Module | None, own: Sequence[Tensor]) -> Iterator[None]:
-    """Round a scaled backward pass: mark the gradients that it leaves on parameters other than `own`.
+    """After the scaled backward pass in this block, mark the gradients that it left outside `own`.
 
-    It looks at those of `model` and of every known optimizer. The first use registers `warn_if_scaled`.
+    It looks at the parameters of `model` and of every known optimizer. The first use registers
+    `warn_if_scaled`.
     """
     if warn_if_scaled not in step_hooks(optimizer):
         register_optimizer_step_pre_hook(warn_if_scaled)

@@ -97,7 +97,11 @@ def follow_devices(masters: Sequence[Tensor]) -> None:
 
 
 def follow_weights(masters: Sequence[Tensor]) -> None:
-    """Copy into each master the elements of its weight that are no longer the master's, rounded."""
+    """Bring edits of the weights into their masters.
+
+    Wherever a weight differs from its master rounded to the weight's dtype, the master takes the weight's
+    value. The comparison is element by element.
+    """
     take_changes_(masters, [weight_of(master) for master in masters])
 
 
@@ -137,7 +141,7 @@ def check_saved_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -
 
 @torch.no_grad()
 def restore_masters(params: Sequence[Tensor], saved: Mapping[int, Tensor]) -> None:
-    """The weights are left alone: whether they load before or after, they round from these values."""
+    """Copy saved values into the masters. The weights are left alone, since the model loads those."""
     for index, value in saved.items():
         if weight_of(params[index]) is not params[index]:
             params[index].copy_(value)

@@ -15,12 +15,22 @@ _CHECK_EVERY = 32
 
 @dataclass(frozen=True)
 class OverflowReport:
-    """Why a step was skipped, as this rank saw it. False if no step has been.
+    """Why the last skipped step was skipped, as this rank saw it. `AmpOptimizer.overflow_report` makes one.
+
+    Print it for a diagnosis. As a condition, it is false if no step has been skipped.
 
     Attributes:
         parameters: The names of the parameters whose gradients were not finite.
         loss_was_finite: False if a loss given to `backward` was already inf or NaN.
         loss_scale: The scale of that step, or None if no step has been skipped.
+
+    Example:
+        >>> model = nn.Linear(4, 1)
+        >>> optimizer = pk.AmpOptimizer(torch.optim.SGD(model.parameters()), model)
+        >>> optimizer.backward(model(torch.full((4,), torch.nan)))
+        >>> optimizer.step()
+        >>> optimizer.overflow_report()
+        OverflowReport(parameters=['weight'], loss_was_finite=False, loss_scale=65536.0)
     """
 
     parameters: list[str]
@@ -58,13 +68,18 @@ class OverflowReport:
 
 
 class NonFiniteGradientsError(FloatingPointError):
-    """So many steps in a row were skipped that training has stopped. The weights are untouched."""
+    """Raised when so many steps in a row were skipped that the model is no longer training.
+
+    The message names the parameters whose gradients were inf or NaN. The weights are still those of the last
+    step that was taken.
+    """
 
 
 class SkipRecord:
-    """How many steps in a row were skipped, and the evidence of the last overflow.
+    """Counts the steps that were skipped in a row, and keeps what `OverflowReport` says of the last one.
 
-    Every update is in place and reads nothing, so it also works when a CUDA graph replays it.
+    That is the step's loss scale, its loss, and the norm of each gradient. They are tensors on the training
+    device. Each update is in place and reads nothing on the host, so a CUDA graph can replay it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -75,7 +90,7 @@ class SkipRecord:
         self.captured = False
 
     def note(self, overflowed: Tensor, norms: Tensor, losses: Sequence[Tensor], scale: Tensor | None) -> None:
-        """Keep this evidence if `overflowed` is true."""
+        """If `overflowed` is true, record the gradients' norms, the sum of the losses and the loss scale."""
         device = norms.device
         if self._evidence.device != device or len(self._evidence) != len(norms) + 2:
             self._evidence = torch.cat([self._evidence.to(device), torch.zeros_like(norms)])[: len(norms) + 2]

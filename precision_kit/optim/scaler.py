@@ -24,12 +24,34 @@ def _check_count(name: str, value: Any, least: int) -> int:
 
 
 class LossScaler:
-    """`torch.amp.GradScaler`'s rule, with a floor and a ceiling. Pass it as `AmpOptimizer(loss_scale=)`.
+    """A dynamic loss scale that follows the rule of `torch.amp.GradScaler`, between two limits.
 
-    An overflow multiplies the scale by `backoff_factor`, and `growth_interval` clean steps in a row
-    multiply it by `growth_factor`. The scale lives on the training device, so no update waits for it.
+    Pass one as `AmpOptimizer(loss_scale=...)` to change the default settings. An *overflow* is a step in
+    which some gradient is inf or NaN. The scale is kept on the training device, so that updating it never
+    makes the host wait.
 
-    Several `AmpOptimizer`s can share one. Their steps then count as one until one of them steps again.
+    Several `AmpOptimizer`s can share one scaler. Their steps then count as one, until one of them steps a
+    second time.
+
+    Args:
+        init_scale: The first scale.
+        growth_interval: After this many steps in a row without an overflow, the scale grows.
+        growth_factor: What the scale is multiplied by when it grows. It must be above 1.
+        backoff_factor: What the scale is multiplied by after an overflow. It must be between 0 and 1.
+        min_scale: The lowest that the scale may become.
+        max_scale: The highest that the scale may become.
+
+    Raises:
+        ValueError: If a setting is out of range, or `init_scale` does not lie between the limits.
+
+    Example:
+        >>> scaler = pk.LossScaler(1024.0, growth_interval=2)
+        >>> for overflowed in (True, False, False):
+        ...     scaler.update(overflowed)
+        ...     print(scaler.get_scale())
+        512.0
+        512.0
+        1024.0
     """
 
     # Who has stepped in this round, and the scale, the count and the overflow flag that it began with.
@@ -63,15 +85,26 @@ class LossScaler:
 
     @property
     def dynamic(self) -> bool:
-        """False if the floor and the ceiling hold the scale at one value."""
+        """Whether the scale can change. It cannot if `min_scale` equals `max_scale`."""
         return self.min_scale < self.max_scale
 
     def get_scale(self) -> float:
-        """The current scale. This waits for the device."""
+        """Read the scale. This waits for the device.
+
+        Returns:
+            The current scale.
+        """
         return self._scale.item()
 
     def scale_on(self, device: torch.device) -> Tensor:
-        """A copy of the current scale, as a 0-d fp32 tensor on `device`."""
+        """Get the scale as a tensor, without reading it on the host.
+
+        Args:
+            device: The training device. The scaler keeps its own state there from now on.
+
+        Returns:
+            A copy of the current scale, as a 0-d fp32 tensor on `device`.
+        """
         self._move_to(device)
         return self._scale.clone()
 
@@ -84,7 +117,11 @@ class LossScaler:
         self._users += 1
 
     def _update_for(self, user: int, overflowed: Tensor) -> None:
-        """Count one user's step. A later step of the same round makes the round's update again."""
+        """Count the step of one of the optimizers that share this scaler.
+
+        A *round* lasts until one of them steps a second time, and updates the scale once. So each later step
+        of a round redoes that update, counting an overflow if any step of the round had one.
+        """
         if self._users > 1:
             self._move_to(overflowed.device)
             if self._round is None or user in self._round[0]:
@@ -98,7 +135,11 @@ class LossScaler:
         self.update(overflowed)
 
     def update(self, overflowed: Tensor | bool) -> None:
-        """Count one step. `AmpOptimizer.step` calls this."""
+        """Count one step, and lower or raise the scale if that is due. `AmpOptimizer.step` calls this.
+
+        Args:
+            overflowed: Whether a gradient of the step was inf or NaN, as a bool or a 0-d tensor.
+        """
         self._updates += 1
         if isinstance(overflowed, Tensor):
             self._move_to(overflowed.device)
@@ -124,11 +165,24 @@ class LossScaler:
         return {name: getattr(self, name) for name in names}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers under `GradScaler`'s keys, so that it can load them too, and the two limits."""
+        """Collect the scale, the count of steps without an overflow, and the settings.
+
+        Returns:
+            A dict of plain numbers. It has `GradScaler`'s keys, so a `GradScaler` can load it too.
+        """
         return {"scale": self.get_scale(), "_growth_tracker": int(self._clean_steps), **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load our state or `GradScaler`'s. Settings that it lacks stay, and the limits hold its scale."""
+        """Restore a saved state.
+
+        Settings that the state lacks keep their values. A scale beyond a limit is moved to that limit.
+
+        Args:
+            state: What `state_dict` returned, or the state dict of an enabled `GradScaler`.
+
+        Raises:
+            ValueError: If the state has no scale, or holds a value that is out of range.
+        """
         if not isinstance(state, Mapping) or "scale" not in state:
             raise ValueError(
                 f"A loss scaler's state is a dict with the key 'scale', got {state!r}: "

@@ -88,7 +88,10 @@ class Stepper:
         return result
 
     def _on_step(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A wrapped optimizer's own step would take scaled or unclipped gradients, or find none."""
+        """Handle a direct call of a wrapped optimizer's `step` by taking the whole step.
+
+        By itself that optimizer would use scaled or unclipped gradients, or find none on its masters.
+        """
         pending = self._gradients.has_run or self._gradients.max_norm is not None
         if not pending and not masters.masters_among(self._engine.params()):
             return own(*args, **kwargs)
@@ -103,7 +106,7 @@ class Stepper:
         return self.step(*arguments)
 
     def _on_method(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Any other method gets true gradients, and a step that it takes gets them clipped."""
+        """Call another method of a wrapped optimizer, with unscaled gradients. Clip them if it steps."""
         params = self.passes.params()
         if not self._gradients.has_run:
             return self._engine.call_method(own, *args, **kwargs)
@@ -178,7 +181,7 @@ class Stepper:
         return skipped
 
     def _check_stages(self) -> None:
-        """A stage cannot see whether the loss was scaled. So the first step, and no other, asks."""
+        """In a pipeline's first step, raise unless some stage has scaled the loss. One stage cannot tell."""
         if self.passes.scaler is None or self.layout_options[2] is None or self._stages_checked:
             return
         if not any(all_gather(self.passes.scaled_a_loss, self.layout_options[2])):
@@ -232,7 +235,7 @@ class Stepper:
         return loss
 
     def _needs_closure(self) -> bool:
-        """Whether the optimizer itself must get the closure. Several can only have it evaluated for them."""
+        """Whether the closure must be passed to the optimizer. If not, the step evaluates it once first."""
         members = self._engine.members
         if len(members) > 1 and any(isinstance(member, torch.optim.LBFGS) for member in members):
             raise ValueError(

@@ -55,7 +55,7 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def adding(self, weights: Sequence[Tensor], first: bool) -> Iterator[None]:
-        """Round one backward pass. The `first` of an accumulation has nothing to add to."""
+        """Sum in fp32 the gradients of the backward pass in this block. A step's `first` needs no sum."""
         weights = [weight for weight in weights if weight.requires_grad and weight.dtype in HALF_DTYPES]
         sharded = [weight for weight in weights if is_dtensor(weight)]
         if sharded:
@@ -151,7 +151,10 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def _offering_own_totals(self, weights: Sequence[Tensor], reached: set[Tensor]) -> Iterator[None]:
-        """An average needs this rank's own total even of a weight that the pass does not reach here."""
+        """For a pass in which DDP may average, put this rank's own totals back in the gradients.
+
+        The average needs that total even for a weight that the pass does not reach on this rank.
+        """
         self._remember_averages(weights)
         offered = list(self._averages)
         copy_(_gradients(offered), self._totals_of(offered))
@@ -168,7 +171,10 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def _adding_afterwards(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """FSDP2 adds to a sharded gradient by itself, so that is set aside, and the pass makes a new one."""
+        """Set sharded gradients aside for a pass, and then add the new ones to their fp32 totals.
+
+        Otherwise FSDP2 would add to them by itself, in half precision.
+        """
         aside = _gradients(weights)
         for weight in weights:
             weight.grad = None

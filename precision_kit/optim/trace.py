@@ -16,7 +16,8 @@ from precision_kit.samples import tensors_in
 
 @dataclass(frozen=True)
 class NonFinite:
-    """
+    """Where the first inf or NaN was seen. It prints as a sentence.
+
     Attributes:
         module: The module's name; "" is the model itself.
         direction: "forward" or "backward".
@@ -45,10 +46,11 @@ def _finite(sample: Any) -> bool:
 
 
 class Trace:
-    """`first` is the first `NonFinite` event, or None.
+    """What `trace_nonfinite` yields. Its attribute `first` is a `NonFinite`, or None while all is finite.
 
-    Backward hooks go on autograd's nodes, each owned by the innermost module that was running when
-    it was made. Module backward hooks would reject in-place ops and miss the parameters' gradients.
+    The backward pass is watched through hooks on autograd's nodes. Each node is credited to the innermost
+    module that was running when the node was made. A module's own backward hooks would not do, because they
+    reject in-place ops and do not see the parameters' gradients.
     """
 
     def __init__(self) -> None:
@@ -86,9 +88,25 @@ class Trace:
 
 @contextlib.contextmanager
 def trace_nonfinite(model: nn.Module) -> Iterator[Trace]:
-    """Watch the forward and backward passes in this block for the first inf or NaN.
+    """Find the module in which the first inf or NaN appears, in the forward or backward passes of a block.
 
-    Every module's result is read on the host, so this is for debugging.
+    Every module's result is read on the host, which is slow, so use this only for debugging.
+
+    Args:
+        model: The model to watch.
+
+    Yields:
+        An object whose attribute `first` is None until an inf or NaN appears. From then on, `first.module`
+            is the module's name, and `first.direction` is "forward" or "backward". `first.inherited` is True
+            if the module's input, or the gradient that reached it, was already not finite.
+
+    Example:
+        >>> model = nn.Sequential(nn.ReLU(), nn.Linear(4, 4))
+        >>> _ = nn.init.constant_(model[1].weight, 1e38)
+        >>> with pk.trace_nonfinite(model) as trace:
+        ...     output = model(torch.ones(4))
+        >>> print(trace.first)
+        The first inf or NaN arose in '1' in the forward pass.
     """
     check_module(model)
     trace = Trace()

@@ -83,7 +83,7 @@ class FusedUpdate:
     skips_on_device = True
 
     def accepts(self, job: Job) -> bool:
-        """A step that creates state would leave a trace when it skips: SGD's momentum is uninitialized."""
+        """Accept only a step whose state exists. A skipped first step would leave SGD's momentum unset."""
         optimizer = job.optimizer
         if type(optimizer) not in _FUSABLE:
             return False

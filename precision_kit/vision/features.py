@@ -23,13 +23,29 @@ def capture_features(
     *,
     detach: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """Yield a dict that each forward pass in the block fills with layer name -> output, in the order asked.
+    """Record the outputs of chosen layers during the forward passes of a block.
 
-    `layers` is a list of names, or the name of a container, which stands for its children. `indices` selects
-    among them as in `feature_take_indices`. The outputs are copies, safe from in-place operations. Unless
-    they are detached, gradients flow both to them and through them.
+    Args:
+        model: Any model. It needs no support for this.
+        layers: A list of names from `model.named_modules()`, or one name. One name of a container, such as a
+            `Sequential`, stands for its children.
+        indices: Which of those layers to take, as in `feature_take_indices`. By default all are taken.
+        detach: Detach the outputs. Otherwise gradients flow both to them and through them.
 
-    A layer that did not run is an error when the block ends.
+    Yields:
+        A dict from each layer's name to its output, in the order asked for. Each forward pass fills it
+            afresh. The outputs are copies, so a later in-place op does not change them.
+
+    Raises:
+        ValueError: If a name belongs to no layer.
+        RuntimeError: When the block ends, if a chosen layer did not run in the last forward pass.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> with pk.capture_features(model, ["1"]) as features:
+        ...     logits = model(torch.ones(3, 4))
+        >>> features["1"].shape
+        torch.Size([3, 8])
     """
     check_module(model)
     chosen = _choose(model, layers, indices)

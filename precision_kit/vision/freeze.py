@@ -18,9 +18,28 @@ def freeze_batch_norm_2d(
 ) -> nn.Module:
     """Replace `BatchNorm2d`, `SyncBatchNorm` and timm's fused layers with `FrozenBatchNorm2d`, in place.
 
-    `module_match` holds full names, each of which selects its subtree. `None` or empty selects all. `name`
-    is the full name of `module` itself. Returns `module`, or the new layer if `module` is itself a norm.
-    Nothing changes unless every selected layer can be frozen.
+    A frozen layer's statistics, weight and bias no longer change, in training mode either. If no layer is
+    found, a warning says so. This needs torchvision.
+
+    Args:
+        module: A model, or one layer.
+        module_match: The full names of the modules to freeze, each with all that it contains. None or an
+            empty list selects the whole model.
+        name: The full name of `module` itself, if `module_match` gives names in a larger model.
+
+    Returns:
+        `module`, or the new layer if `module` is itself a BatchNorm.
+
+    Raises:
+        ValueError: If a name belongs to no module, or a selected layer cannot be frozen, such as one that
+            keeps no statistics. Nothing has changed then.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> pk.freeze_batch_norm_2d(model)[1]
+        FrozenBatchNorm2d(8, eps=1e-05)
+        >>> type(pk.unfreeze_batch_norm_2d(model)[1]).__name__
+        'BatchNorm2d'
     """
     from precision_kit.vision.frozen_batch_norm import TorchvisionFrozenBatchNorm2d
 
@@ -37,10 +56,20 @@ def freeze_batch_norm_2d(
 
 
 def unfreeze_batch_norm_2d(module: nn.Module) -> nn.Module:
-    """Give each frozen layer its original class and settings back, in place, with its present values.
+    """Give each frozen layer its original class and settings back, in place. It keeps its present values.
 
     A layer that was built frozen, here or by torchvision or timm, becomes a default `BatchNorm2d` or
-    `BatchNormAct2d`. Returns `module`, or the new layer if `module` is itself a frozen one.
+    `BatchNormAct2d`. If no frozen layer is found, a warning says so.
+
+    Args:
+        module: A model, or one layer.
+
+    Returns:
+        `module`, or the new layer if `module` is itself a frozen one.
+
+    Raises:
+        ValueError: If a frozen layer has a `forward` of its own, which would be lost. Nothing has changed
+            then.
     """
     from precision_kit.vision.frozen_batch_norm import TorchvisionFrozenBatchNorm2d
 
@@ -80,7 +109,7 @@ def _select(names: dict[nn.Module, list[str]], module_match: Any = None) -> dict
 
 
 def _timm_classes(*names: str) -> list[Any]:
-    """A model can only hold timm's layers once timm is imported, so there is no need to import it."""
+    """Return these classes of timm's if it is imported. Until then, no model can hold one."""
     layers = sys.modules.get("timm.layers.norm_act")
     return [getattr(layers, name) for name in names if hasattr(layers, name)]
 

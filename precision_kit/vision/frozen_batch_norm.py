@@ -26,10 +26,15 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 class FrozenBatchNorm2d(TorchvisionFrozenBatchNorm2d):
-    """BatchNorm with fixed statistics and affine values: eval mode's output, in any mode.
+    """BatchNorm whose statistics, weight and bias are fixed. In any mode, it gives eval mode's output.
 
-    The output has the input's dtype and memory format, and the input may have any rank from 2. The buffers
-    stay in fp32 through `.half()` and `.bfloat16()`. No activation is saved for the backward pass.
+    The input may have two or more dimensions, and the output has its dtype and memory format. The buffers
+    stay in fp32 through `.half()` and `.bfloat16()`. No activation is saved for the backward pass. The class
+    extends torchvision's, so it needs torchvision.
+
+    Args:
+        num_features: The number of channels, which are the input's second dimension.
+        eps: What is added to the variance before its root is taken.
     """
 
     def __init__(self, num_features: int, eps: float = 1e-5) -> None:

@@ -9,10 +9,23 @@ import torch
 def feature_take_indices(
     num_features: int, indices: int | list[int] | None = None, as_set: bool = False
 ) -> tuple[list[int], int]:
-    """Return the absolute indices that `indices` selects among `num_features`, and the largest of them.
+    """Work out which of a model's features `indices` selects, by timm's convention.
 
-    `None` selects all, an int the last n, and a sequence its members, in order, with negatives counting
-    from the end. `as_set` gives a set in place of the list, except in TorchScript, which has no sets.
+    Args:
+        num_features: How many features there are to choose from.
+        indices: None selects all, and an int `n` selects the last `n`. A sequence selects its members, in
+            order, and negative ones count from the end.
+        as_set: Return a set in place of the list. TorchScript has no sets, so there it stays a list.
+
+    Returns:
+        The selected indices, counted from the start, and the largest of them.
+
+    Raises:
+        ValueError: If nothing is selected, or an index is out of range.
+
+    Example:
+        >>> pk.feature_take_indices(12, 2), pk.feature_take_indices(12, [0, -1])
+        (([10, 11], 11), ([0, 11], 11))
     """
     if not torch.jit.is_scripting():
         num_features = _integer(num_features, "num_features must be an integer, 1 or more")
@@ -40,9 +53,20 @@ def feature_take_indices(
 
 
 def out_indices_as_tuple(indices: int | Iterable[int]) -> tuple[int, ...]:
-    """Return `indices` as a tuple. An int means the last n, so 3 gives `(-3, -2, -1)`.
+    """Turn timm's `out_indices` argument into a tuple of indices.
 
-    In TorchScript, where a tuple's length is part of its type, the result is a list.
+    Args:
+        indices: A sequence of indices, or an int `n` for the last `n`.
+
+    Returns:
+        The indices. In TorchScript, where a tuple's length is part of its type, they are a list.
+
+    Raises:
+        ValueError: If nothing is selected.
+
+    Example:
+        >>> pk.out_indices_as_tuple(3)
+        (-3, -2, -1)
     """
     return tuple(_out_indices(_integers(indices, 0)))
 

@@ -23,7 +23,7 @@ from precision_kit.int8.weight_view import WeightView, read_only_error
 
 
 class InferenceWeight(NamedTuple):
-    """What the codes do not say about the float weight that they replaced."""
+    """What an inference layer remembers of a float weight, besides its codes (its int8 values)."""
 
     shape: tuple[int, ...]  # As the float class stores it.
     in_features: int
@@ -202,7 +202,11 @@ class Int8Layer(nn.Module):
         return self._buffers[name + "_int8"], self._buffers[name + "_scale"]
 
     def prepare_for_eval(self) -> None:
-        """Replace the float weights by their int8 codes, in place. The output stays exactly the same."""
+        """Drop the float weights and keep them only as int8, in place. The output stays exactly the same.
+
+        Raises:
+            ValueError: If a weight is sharded, parametrized or offloaded.
+        """
         if not self._inference_weights:
             self._check_quantizable("This layer")
             self._set_quantized(self._quantized())

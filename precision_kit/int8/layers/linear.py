@@ -18,8 +18,22 @@ from precision_kit.int8.weight_uses import Use
 class Int8Linear(StandardLayer, nn.Linear):
     """An `nn.Linear` whose matrix products run in int8.
 
-    It trains ordinary float Parameters, under the usual state-dict keys, and follows autocast.
-    `prepare_for_eval()` then replaces the weight by its int8 codes.
+    It trains ordinary float Parameters, under the usual state-dict keys, and follows autocast. After
+    training, `prepare_for_eval()` drops the float weight and keeps it only as int8.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether the layer adds a bias, which stays in float.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters: float32, float16 or bfloat16.
+        config: The layer's recipe, which is also its attribute `config`. By default it is `Int8Config()`.
+
+    Example:
+        >>> layer = pk.Int8Linear(64, 32)
+        >>> layer(torch.randn(8, 64)).sum().backward()
+        >>> layer.weight.grad.shape
+        torch.Size([32, 64])
     """
 
     _float_class = nn.Linear

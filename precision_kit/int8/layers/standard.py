@@ -40,7 +40,7 @@ class StandardLayer(Int8Layer):
 
     @property
     def config(self) -> Int8Config:
-        """The layer's recipe. Other kinds have it only as `int8_config`: their classes may use this name."""
+        """The layer's recipe. It can be set, except that an inference layer's `rotate` cannot change."""
         return self.int8_config
 
     @config.setter
