@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._torch_private import ops_are_intercepted
+from precision_kit._torch_private import ops_are_intercepted, sparse_values
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -122,9 +122,7 @@ def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
 
 def _stored_values(tensor: Tensor) -> Tensor:
     tensor = local(tensor)
-    if tensor.layout == torch.strided:
-        return tensor
-    return tensor._values() if tensor.is_sparse else tensor.values()
+    return tensor if tensor.layout == torch.strided else sparse_values(tensor)
 
 
 @torch.no_grad()

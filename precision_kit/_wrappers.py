@@ -7,14 +7,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from precision_kit._files import FileError
 from precision_kit._modules import check_module
+from precision_kit._torch_private import CHECKPOINTED_CHILD, COMPILED_CHILD, child_modules
 
-_WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_CHILDREN = (COMPILED_CHILD, CHECKPOINTED_CHILD)
 
 
 def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
         return "module"
-    return next((name for name in _WRAPPER_CHILDREN if name in module._modules), None)
+    return next((name for name in _WRAPPER_CHILDREN if name in child_modules(module)), None)
 
 
 def _without(name: str, dropped: Collection[str]) -> str:
@@ -53,24 +54,24 @@ class ModelNames:
             model = model.get_submodule(child)
         self.model = model
         self.state = model.state_dict()  # First, because it makes FSDP2 put its sharded parameters back.
-        self._modules: dict[str, str] = {}  # From the prefix of a module's keys to its clean name.
+        self._clean_names: dict[str, str] = {}  # From the prefix of a module's keys to its clean name.
         self._visit(model, "", "")
         self.parameters: dict[str, Tensor] = {
             self.clean(name): param for name, param in model.named_parameters(remove_duplicate=False)
         }
 
     def _visit(self, module: nn.Module, actual: str, clean: str) -> None:
-        self._modules[actual], wrapped = clean, _wrapped_child(module)
-        for name, child in module._modules.items():
+        self._clean_names[actual], wrapped = clean, _wrapped_child(module)
+        for name, child in child_modules(module).items():
             if child is not None:
                 # The activation-checkpoint wrapper takes its child's name out of the state dict itself.
-                child_actual = actual if name == "_checkpoint_wrapped_module" else _join(actual, name)
+                child_actual = actual if name == CHECKPOINTED_CHILD else _join(actual, name)
                 self._visit(child, child_actual, clean if name == wrapped else _join(clean, name))
 
     def clean_module(self, name: str) -> str:
         """The clean name of the module that `named_modules` or the state dict calls `name`."""
-        name = _without(name, ("_checkpoint_wrapped_module",))
-        return self._modules.get(name, name)
+        name = _without(name, (CHECKPOINTED_CHILD,))
+        return self._clean_names.get(name, name)
 
     def clean(self, key: str) -> str:
         """The clean name of a tensor."""
@@ -79,8 +80,8 @@ class ModelNames:
 
     def match_modules(self, saved: Iterable[str]) -> dict[str, str]:
         """For the names of saved modules, those of the model's modules that they stand for."""
-        exact = {clean: actual for actual, clean in self._modules.items()}
-        loose = {_loose(actual): actual for actual in self._modules}
+        exact = {clean: actual for actual, clean in self._clean_names.items()}
+        loose = {_loose(actual): actual for actual in self._clean_names}
         found = {name: exact.get(name, loose.get(_loose(name))) for name in saved}
         return {name: actual for name, actual in found.items() if actual is not None}
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from precision_kit._torch_private import keeping_queued_seeds
+
 __all__ = ["get_rng_state", "seed_everything", "set_rng_state", "temporary_seed"]
 
 
@@ -124,21 +126,6 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _keeping_queued_seeds() -> Iterator[None]:
-    """Until CUDA starts, its state is the seeds that torch has queued for it."""
-    queue = torch.cuda._lazy_seed_tracker
-    before = dict(vars(queue))
-    try:
-        yield
-    finally:
-        vars(queue).update(before)
-        if torch.cuda.is_initialized():
-            torch.cuda.seed_all()
-            for seed_devices, _ in filter(None, queue.get_calls()):
-                seed_devices()
-
-
-@contextlib.contextmanager
 def temporary_seed(seed: int) -> Iterator[None]:
     """Seed Python, NumPy and torch (CPU and CUDA) for a block. Afterwards they go on as if it had not run.
 
@@ -156,7 +143,7 @@ def temporary_seed(seed: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_set_host, state)
         if state["cuda"] is None:
-            stack.enter_context(_keeping_queued_seeds())
+            stack.enter_context(keeping_queued_seeds())
         else:
             stack.callback(torch.cuda.set_rng_state_all, state["cuda"]["states"])
         _seed_host(seed)

@@ -10,24 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._torch_private import REPLICATE_METHOD, convert_tensors, is_batch_norm
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import autocast, casts_are_disabled
 from precision_kit.amp.model_state import widen, widen_state
 from precision_kit.amp.no_sync import note_forward
 from precision_kit.samples import apply_to_sample
 
-_REPLICATE = "_replicate_for_data_parallel"
-
 # The names that position embeddings give to their frequencies. Tables of cosines and sines round harmlessly.
 _FREQUENCIES = re.compile(r"(?!(.*_)?(cos|sin|cis)(_|$)).*(freq|timescale|div_term)")
 _POSITION_LAYERS = re.compile("Rotary|Rope|RoPE|Sinusoid")
-
-
-def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm)
 
 
 def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -66,8 +60,10 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) ->
     kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
     kept += [tensor.grad for tensor in kept if tensor.grad is not None]
     ids = set(map(id, kept))
-    # Through `_apply`, as `half()` does, because RNNs and int8 layers override it.
-    model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
+    # In the way that `half()` does, which RNNs and int8 layers adapt to their needs.
+    convert_tensors(
+        model, lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t
+    )
     _warn_of_rounded_frequencies(model, frequencies, dtype)  # Afterwards, since some layers keep theirs.
 
 
@@ -155,7 +151,7 @@ class CastingForward:
 
     def replicate(self) -> nn.Module:
         """Make a replica for DataParallel with its own casts. A copy of ours would run the first weights."""
-        replica = getattr(type(self.model), _REPLICATE)(self.model)
+        replica = getattr(type(self.model), REPLICATE_METHOD)(self.model)
         dtype = None if casts_are_disabled() else self.autocast  # The replica runs in another thread.
         vars(replica)["forward"] = dataclasses.replace(self, model=replica, autocast=dtype)
         return replica
@@ -180,4 +176,4 @@ def add_casts(
     has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
     casting = vars(model)["forward"] = CastingForward(model, replaced, inputs, autocast, outputs, has_lstm)
     if replaced is None:
-        vars(model)[_REPLICATE] = functools.partial(CastingForward.replicate, casting)
+        vars(model)[REPLICATE_METHOD] = functools.partial(CastingForward.replicate, casting)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._torch_private import version_of
 from precision_kit._warnings import warn_caller
 
 # For each model: empty tensors that share the version counters of the copies it last gave out.
@@ -21,7 +22,7 @@ def widen(tensor: Tensor) -> Tensor:
 def _watch(copy: Tensor) -> tuple[Tensor, int]:
     witness = copy.detach()
     witness.data = copy.new_empty(0)
-    return witness, witness._version
+    return witness, version_of(witness)
 
 
 def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -30,7 +31,7 @@ def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: 
     A moving average that writes into these copies, as timm's does, never changes the model. The next call
     warns of that.
     """
-    if any(witness._version != version for witness, version in _given_out.pop(model, ())):
+    if any(version_of(witness) != version for witness, version in _given_out.pop(model, ())):
         warn_caller(
             "This half model's state_dict() holds fp32 copies, so writing into them did not change the "
             "model. Use load_state_dict, and copy a model for a moving average before amp.initialize."

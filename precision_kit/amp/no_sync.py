@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from precision_kit._torch_private import running_ddp
+
 # For each wrapper that ran since the last `scale_loss`: whether any of those passes will be averaged.
 _will_average: "weakref.WeakKeyDictionary[DistributedDataParallel, bool]" = weakref.WeakKeyDictionary()
 
@@ -18,7 +20,7 @@ _will_average: "weakref.WeakKeyDictionary[DistributedDataParallel, bool]" = weak
 def note_forward() -> None:
     """Called inside the model's forward pass, the only place from which its wrapper can be seen."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        wrapper = DistributedDataParallel._get_active_ddp_module()
+        wrapper = running_ddp()
         if wrapper is not None:
             _will_average[wrapper] = _will_average.get(wrapper, False) or wrapper.require_backward_grad_sync
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from precision_kit._files import FileError
 from precision_kit._files.unpickling import user_allowed_types
+from precision_kit._torch_private import set_state_metadata, state_metadata
 
 KeyPath = tuple[Any, ...]  # The keys and indices that lead to a value.
 TypeTable = dict[KeyPath, tuple[Any, ...]]
@@ -56,8 +57,8 @@ def _map_items(value: Any, key_path: KeyPath, visit: Callable[[Any, KeyPath], An
         flat = _SCALARS.issuperset(map(type, value))
         return type(value)(value if flat else (item_at(*pair) for pair in enumerate(value)))
     result = type(value)({key: item_at(key, item) for key, item in value.items()})
-    if hasattr(value, "_metadata"):
-        result._metadata = value._metadata
+    if (metadata := state_metadata(value)) is not None:
+        set_state_metadata(result, metadata)
     return result
 
 
@@ -104,7 +105,7 @@ class _LimitedWalk(_Walk):
     def __init__(self, replace: Callable[[Any, KeyPath], Any]) -> None:
         super().__init__(replace)
         self._seen: dict[int, Any] = {}  # It keeps the containers alive, so that their ids stay their own.
-        self._values = self._repeated = 0
+        self._value_count = self._repeated = 0
 
     def _reach(self, key_path: KeyPath, depth: int) -> None:
         super()._reach(key_path, depth)
@@ -114,10 +115,10 @@ class _LimitedWalk(_Walk):
             )
 
     def _enter(self, original: Any, container: Any, key_path: KeyPath) -> Any:
-        self._values += len(container)
+        self._value_count += len(container)
         self._repeated += len(container) if id(original) in self._seen else 0
         self._seen[id(original)] = original
-        if self._values > MAX_VALUES:
+        if self._value_count > MAX_VALUES:
             raise FileError(
                 f"with {describe(key_path[:3])}, its lists and dicts hold more than {MAX_VALUES:,} values. "
                 "Store long sequences as tensors or NumPy arrays."

@@ -9,6 +9,7 @@ from typing import Any
 from precision_kit._files import DamagedFileError, FileError, format_names
 from precision_kit._files.reader import FileReader
 from precision_kit._files.state_dicts import read_weights_file
+from precision_kit._torch_private import state_metadata
 from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint import dcp, shards
 from precision_kit.checkpoint.contents import Contents
@@ -147,10 +148,8 @@ def _from_directory(directory: shards.DirectoryReader, source: int, ranks: RankC
     if directory.world_size == get_world_size() and source != get_rank():
         own = _contents(directory.state(get_rank()))
         contents.rng = own.rng
-        # A module's state, which has `_metadata`, goes with the experts. A loader's stays with the rank.
-        contents.stateful |= {
-            k: state for k, state in own.stateful.items() if not hasattr(state, "_metadata")
-        }
+        # A module's state, which has metadata, goes with the experts. A loader's stays with the rank.
+        contents.stateful |= {k: state for k, state in own.stateful.items() if state_metadata(state) is None}
     if get_world_size() not in (1, directory.world_size):
         _leave_rng(contents, f"{directory.world_size} rank(s)")
     return contents

@@ -113,7 +113,7 @@ class Save:
         self._ranks, self._path, self._allowed = ranks, path, user_allowed_types()
         self.finite = True
         self._state: dict[str, Any] = {}
-        self._parameters: frozenset[str] = frozenset()
+        self._parameter_names: frozenset[str] = frozenset()
         self._folder: str | None = None  # Of the shards, if a directory is written.
         self._payload: dict[str, Any] = {}  # What this rank writes or sends, and the tensors to check.
         self._by_rank: list[str] = []  # The keys of `stateful` whose states differ between ranks.
@@ -133,7 +133,7 @@ class Save:
             contents, own = state, list(tensors)
         checked = [
             # A buffer may be a mask of infinities.
-            (local(tensors[key_path]), key_path[0] == "model" and key_path[1] not in self._parameters)
+            (local(tensors[key_path]), key_path[0] == "model" and key_path[1] not in self._parameter_names)
             for key_path in own
             if key_path[0] in ("model", "optimizer")
         ]
@@ -157,7 +157,7 @@ class Save:
     def _manifest(self, request: SaveRequest) -> RankManifest | None:
         names = ModelNames(request.model)
         self._state, experts = capture(names, request), expert_positions(names, request.optimizer)
-        self._parameters, tensors = frozenset(names.parameters), find_tensors(self._state)
+        self._parameter_names, tensors = frozenset(names.parameters), find_tensors(self._state)
         spread = [*experts, *(describe(path) for path, tensor in tensors.items() if is_dtensor(tensor))]
         if spread and not self._ranks.collective:
             raise FileError(
@@ -181,7 +181,7 @@ class Save:
         }
         entries["optimizer",] = digest((summary["optimizer"], summary["parameter_names"]))
         held = {key_path: shard for key_path, shard in found.items() if shard is not None}
-        return RankManifest(experts, self._parameters, held, entries)
+        return RankManifest(experts, self._parameter_names, held, entries)
 
     def _plan(self, manifests: list[Any]) -> list[Any]:
         """For a directory, each rank's `WritePlan`. For one file, its `_Differences`."""

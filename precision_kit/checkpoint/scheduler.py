@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from precision_kit._files import FileError, format_names
+from precision_kit._torch_private import INNER_STATES_KEY, NOT_BY_GROUP_KEYS, inner_schedulers
 from precision_kit.checkpoint.class_check import WEIGHTS_ONLY_HINT, check_class, class_name
 from precision_kit.checkpoint.contents import Contents
 
@@ -17,20 +18,16 @@ def _regrouped(state: Mapping[str, Any], order: Sequence[int]) -> dict[str, Any]
     """The state of one of torch's schedulers, with its per-group lists in another order."""
     result = dict(state)
     for key, value in state.items():
-        if key == "_schedulers":
+        if key == INNER_STATES_KEY:
             result[key] = [_regrouped(inner, order) for inner in value]
-        elif (
-            isinstance(value, list)
-            and len(value) == len(order)
-            and key not in ("_milestones", "_schedule_phases")
-        ):
+        elif isinstance(value, list) and len(value) == len(order) and key not in NOT_BY_GROUP_KEYS:
             result[key] = [value[number] for number in order]
     return result
 
 
 def _check_parts(scheduler: Any, live: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     """`SequentialLR` and `ChainedScheduler` would give each of their parts whatever state is in its place."""
-    ours, theirs = live.get("_schedulers", ()), state.get("_schedulers", ())
+    ours, theirs = live.get(INNER_STATES_KEY, ()), state.get(INNER_STATES_KEY, ())
     if len(ours) != len(theirs):
         raise FileError(
             f"its scheduler has {len(theirs)} parts, and this one {len(ours)}. "
@@ -50,7 +47,7 @@ def _changed_settings(scheduler: Any, live: Mapping[str, Any], state: Mapping[st
         if isinstance(key, str) and key.lstrip("_") in arguments and key in state
         if _is_setting(live[key]) and _is_setting(state[key]) and live[key] != state[key]
     ]
-    parts = (getattr(scheduler, "_schedulers", ()), live.get("_schedulers", ()), state.get("_schedulers", ()))
+    parts = (inner_schedulers(scheduler), live.get(INNER_STATES_KEY, ()), state.get(INNER_STATES_KEY, ()))
     return changed + [line for part in zip(*parts, strict=False) for line in _changed_settings(*part)]
 
 

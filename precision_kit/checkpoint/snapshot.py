@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from precision_kit._files import FileError, format_names
 from precision_kit._tensors import is_dtensor
+from precision_kit._torch_private import set_state_metadata, state_metadata
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint.class_check import class_name, inner_optimizers
@@ -25,7 +26,7 @@ from precision_kit.rng import get_rng_state
 
 VERSION_KEY, VERSION = "precision_kit_format", 1
 
-Experts = dict[str, tuple[int, int]]  # By clean name: this rank's key_path in the expert group, and its size.
+Experts = dict[str, tuple[int, int]]  # By clean name: this rank's place in the expert group, and its size.
 
 
 class SaveRequest(NamedTuple):
@@ -135,8 +136,8 @@ def _model_state(names: ModelNames) -> dict[str, Any]:
     state: Any = OrderedDict((names.clean(key), value) for key, value in names.state.items())
     if empty := [key for key, value in state.items() if isinstance(value, Tensor) and _is_empty(value)]:
         raise FileError(f"{format_names(empty)} hold no values yet (they are on the meta device, or lazy).")
-    metadata = getattr(names.state, "_metadata", {})
-    state._metadata = OrderedDict((names.clean_module(name), entry) for name, entry in metadata.items())
+    metadata = state_metadata(names.state) or {}
+    set_state_metadata(state, OrderedDict((names.clean_module(name), own) for name, own in metadata.items()))
     return state
 
 

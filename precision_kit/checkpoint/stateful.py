@@ -84,7 +84,7 @@ class StatefulPlan:
         optimizer: Any,
         groups: list[Any] | None,
     ) -> None:
-        self._modules: list[WeightsPlan] = []
+        self._module_plans: list[WeightsPlan] = []
         self._loaders: list[tuple[str, DataLoader[Any], Any]] = []
         self._others: list[tuple[str, Any, Any, Any]] = []  # Name, object, new state and present state.
         self._notes, self._strict = contents.notes, strict
@@ -117,7 +117,7 @@ class StatefulPlan:
                 raise FileError(f"it holds a {type(saved).__name__}, not the state dict of a module.")
             names = ModelNames(target)
             preload(saved, names.state.values())
-            self._modules.append(plan := WeightsPlan(names, Contents(saved), self._strict))
+            self._module_plans.append(plan := WeightsPlan(names, Contents(saved), self._strict))
             if left := plan.missing + plan.unexpected:
                 self._notes.append(f"{format_names(left)} of stateful[{name!r}] are not loaded")
             return
@@ -142,5 +142,5 @@ class StatefulPlan:
             make_next_iterator_without_draws(loader)
 
     def apply_modules(self) -> None:
-        for plan in self._modules:
+        for plan in self._module_plans:
             plan.apply()

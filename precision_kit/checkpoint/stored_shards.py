@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from precision_kit._files import FileError
 from precision_kit._tensors import HALF_DTYPES, is_dtensor, local
+from precision_kit._torch_private import local_chunks
 from precision_kit.checkpoint.encoding import KeyPath, map_leaves
 
 
@@ -81,7 +82,7 @@ def offsets_of(tensor: Any, name: str = "a tensor") -> tuple[int, ...] | None:
         raise FileError(f"{name} is a partial sum over ranks: redistribute it to Shard or Replicate first.")
     if tensor.device_mesh.get_coordinate() is None or not local(tensor).numel():
         return None
-    chunks = tensor.__create_chunk_list__()  # The protocol of torch.distributed.checkpoint.
+    chunks = local_chunks(tensor)
     if len(chunks) != 1 or chunks[0].sizes != local(tensor).shape:
         raise FileError(f"this rank's part of {name} is not one block of it: use Shard or Replicate.")
     return tuple(chunks[0].offsets)

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from precision_kit._files import FileError, format_names
 from precision_kit._files.values import cast_may_lose, cast_problem, fill_ties, same_values
 from precision_kit._tensors import is_dtensor, local
+from precision_kit._torch_private import ASSIGN_FLAG, EXTRA_STATE_KEY, set_state_metadata, state_metadata
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint.contents import Contents
@@ -76,10 +77,10 @@ class WeightsPlan:
         inner = names.match(key.removeprefix(prefix) for key in saved if key.startswith(prefix))
         self.keys = {prefix + key: target for key, target in inner.items()}
         self.values = {target: saved[key] for key, target in self.keys.items()}
-        metadata = getattr(saved, "_metadata", None) or {}
-        self._metadata = {
+        metadata = state_metadata(saved) or {}
+        self._module_metadata = {
             # torch leaves this flag behind in a state dict that was once loaded with assign=True.
-            target: {k: v for k, v in metadata[prefix + name].items() if k != "assign_to_params_buffers"}
+            target: {k: v for k, v in metadata[prefix + name].items() if k != ASSIGN_FLAG}
             for name, target in names.match_modules(
                 name.removeprefix(prefix) for name in metadata if name.startswith(prefix)
             ).items()
@@ -111,7 +112,7 @@ class WeightsPlan:
 
     def _mismatch(self, key: str) -> str | None:
         target, value = self._names.state[key], self.values[key]
-        if not _has_shape(target) or key.endswith("_extra_state"):
+        if not _has_shape(target) or key.endswith(EXTRA_STATE_KEY):
             return None
         if target.is_meta:
             raise FileError(f"{key} is on the meta device: call model.to_empty(device=...) before loading.")
@@ -128,13 +129,13 @@ class WeightsPlan:
 
     def _state_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
         state: Any = OrderedDict(values)
-        state._metadata = copy.deepcopy(self._metadata)
+        set_state_metadata(state, copy.deepcopy(self._module_metadata))
         return state
 
     def _dry_run_load(self, mismatches: dict[str, str]) -> None:
         """Modules may rename, convert or resize what they load, so let a meta clone say what really fits."""
         live = self._names.state
-        withheld = {key for key in live if not _has_shape(live[key]) or key.endswith("_extra_state")}
+        withheld = {key for key in live if not _has_shape(live[key]) or key.endswith(EXTRA_STATE_KEY)}
         values = {k: meta_like(v) if isinstance(v, StoredShards) else v for k, v in self.values.items()}
         twin = meta_clone(self._names.model)
         try:
@@ -179,7 +180,7 @@ class WeightsPlan:
             warn_caller(f"{problem}. The later one of each is loaded.")
         for key, value in self.values.items():
             target: Any = self._names.state.get(key)
-            fits = key not in mismatches and _has_shape(target) and not key.endswith("_extra_state")
+            fits = key not in mismatches and _has_shape(target) and not key.endswith(EXTRA_STATE_KEY)
             risky = fits and cast_may_lose(value.dtype, target.dtype)
             if risky and (lost := cast_problem(key, _own_part(target, value), target)):
                 raise FileError(f"{lost}. Build the model in {value.dtype}.")
@@ -210,7 +211,7 @@ class WeightsPlan:
             in_place = isinstance(value, StoredShards) or is_dtensor(target)
             if in_place and _has_shape(target) and target.shape == value.shape:
                 values[key] = fill(target, value)  # The load then copies it onto itself, which is free.
-            elif isinstance(value, Tensor) and not key.endswith("_extra_state"):
+            elif isinstance(value, Tensor) and not key.endswith(EXTRA_STATE_KEY):
                 values[key] = value
             else:
                 values[key] = copy.deepcopy(value)

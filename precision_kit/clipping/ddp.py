@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_kit._modules import check_module
 from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, send
-from precision_kit._torch_private import after_backward
+from precision_kit._torch_private import after_backward, hide_from_ddp
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks, module_mark
 from precision_kit.samples import tensors_in
 
@@ -109,10 +109,7 @@ class ExpertDataParallel(DistributedDataParallel):
             param: _group_size(name, mark, expert_group, world) for name, (param, mark) in experts.items()
         }
 
-        ignored = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *experts, *buffers}
-        # DDP spells a parameter of the root module ".name" in one place and "name" in another.
-        ignored |= {f".{name}" for name in ignored if "." not in name}
-        self._set_params_and_buffers_to_ignore_for_model(module, sorted(ignored))
+        hide_from_ddp(module, [*experts, *buffers])
         super().__init__(module, **kwargs)
 
         self._replicated: dict[ExpertMark, list[Tensor]] = {}  # Marks can be deep-copied; groups cannot.

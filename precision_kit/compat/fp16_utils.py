@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from precision_kit._modules import check_module
 from precision_kit._tensors import copy_
-from precision_kit.amp.model import cast_sample, cast_weights, is_batch_norm
+from precision_kit._torch_private import is_batch_norm
+from precision_kit.amp.model import cast_sample, cast_weights
 
 
 class tofp16(nn.Module):

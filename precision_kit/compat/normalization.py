@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules
-from precision_kit.amp.model import is_batch_norm
+from precision_kit._torch_private import is_batch_norm
 
 
 class FusedLayerNorm(nn.LayerNorm):

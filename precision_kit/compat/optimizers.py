@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from precision_kit._torch_private import step_without_hooks
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.compat.optimizer_steps import (
@@ -24,11 +25,6 @@ multi_tensor_applier = SimpleNamespace(available=False)
 
 # Both bias corrections are exactly 1 after this many steps.
 _LONG_AGO = 2.0**30
-
-
-def _without_hooks(step: Any) -> Any:
-    """Return a class's `step` without torch's wrapper that runs the step hooks. Ours has run them."""
-    return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
 class FusedAdam(torch.optim.Adam):
@@ -106,7 +102,7 @@ class FusedAdam(torch.optim.Adam):
         with updating_in_fp32(self):
             self._clip_each_group()
             self._start_without_bias_correction()
-            _without_hooks(torch.optim.Adam.step)(self)
+            step_without_hooks(torch.optim.Adam)(self)
         return loss
 
     def _clip_each_group(self) -> None:
@@ -168,7 +164,7 @@ class FusedSGD(torch.optim.SGD):
                 group["weight_decay"] = 0
                 if params := [param for param in group["params"] if param.grad is not None]:
                     torch._foreach_mul_(params, 1 - group["lr"] * decay)
-            _without_hooks(torch.optim.SGD.step)(self)
+            step_without_hooks(torch.optim.SGD)(self)
         finally:
             for group, decay in decoupled:
                 group["weight_decay"] = decay

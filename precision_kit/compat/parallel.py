@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from precision_kit._checks import check_number
 from precision_kit._modules import check_module
+from precision_kit._torch_private import forward_without_reducer
 from precision_kit.compat.reduction import LateReducer, Reduction, reduce_bucket
 
 
@@ -88,7 +89,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._late, self._in_buckets = LateReducer(self._reduction), _trainable(self.module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        with _something_trainable(state["_modules"]["module"]):
+        vars(self).update(state)  # So that `module` can be found.
+        with _something_trainable(self.module):
             super().__setstate__(state)
         self._add_hooks()  # A copy has new parameters and new buckets.
 
@@ -99,7 +101,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._late.watch(params)
         same = list(map(id, params)) == list(map(id, self._in_buckets))
         overlap = self._late.regular and same and not self.delay_allreduce
-        output = super().forward(*args, **kwargs) if overlap else self._run_ddp_forward(*args, **kwargs)
+        output = (
+            super().forward(*args, **kwargs) if overlap else forward_without_reducer(self, *args, **kwargs)
+        )
         if self.require_backward_grad_sync:
             self._late.expect_backward(output, overlap)
         return output

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from precision_kit._torch_private import forward_pre_hooks
+
 _WAS_NESTED = "_int8_closed_nested_path"
 
 
@@ -13,7 +15,7 @@ def _must_be_called(module: nn.Module, args: Any) -> None:
 
 
 def _hook_ids(layer: nn.Module) -> list[int]:
-    return [key for key, hook in layer._forward_pre_hooks.items() if hook is _must_be_called]
+    return [key for key, hook in forward_pre_hooks(layer).items() if hook is _must_be_called]
 
 
 def disable_fused_path(layer: nn.Module) -> None:
@@ -43,7 +45,7 @@ def restore_fused_paths(model: nn.Module, layers: Collection[nn.Module]) -> None
     """Undo `disable_fused_paths`, for `layers` that are float again."""
     for layer in layers:
         for key in _hook_ids(layer):
-            del layer._forward_pre_hooks[key]
+            del forward_pre_hooks(layer)[key]
     for parent in model.modules():
         if _WAS_NESTED in vars(parent) and not any(map(_hook_ids, parent.modules())):
             delattr(parent, _WAS_NESTED)

@@ -1,12 +1,12 @@
 """Runs a model once to look at its int8 products, and leaves it as it was."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from precision_kit._torch_private import compiler_is_imported
 from precision_kit.int8.layers.base import Int8Layer
 
 
@@ -20,7 +20,7 @@ def observing(model: nn.Module, observers: Mapping[Int8Layer, Callable[..., Tens
         for layer, observer in observers.items():
             vars(layer)["_linear"] = observer
             stack.callback(vars(layer).pop, "_linear")
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
+        if compiler_is_imported():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with torch.no_grad():
             yield

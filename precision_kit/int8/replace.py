@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._torch_private import move_hooks
 from precision_kit._warnings import warn_caller
 from precision_kit.int8.convert import Model
 from precision_kit.int8.fast_paths import disable_fused_paths
@@ -17,15 +18,6 @@ from precision_kit.int8.selection import BYPASSED, Names, as_names
 from precision_kit.int8.weight_uses import bypassed_children
 
 _OPEN_CLIP_NAMES = ("c_fc", "c_proj")
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-)
 
 
 def replace_linear(
@@ -74,7 +66,7 @@ def replace_linear(
             old: _replacement(old, linear_replacement, copy_weights) for old in layers
         }
     for old, new in replacements.items():
-        _take_hooks(old, new)
+        move_hooks(old, new)
     replace_modules(model, replacements)
     disable_fused_paths(model, set(replacements.values()))
     return model
@@ -183,11 +175,3 @@ def _placed_like(new: nn.Module, old: Any) -> nn.Module:
         if is_plain(parameter) and (source := getattr(old, name, None)) is not None:
             parameter.requires_grad_(source.requires_grad)
     return new.train(old.training)
-
-
-def _take_hooks(old: nn.Module, new: nn.Module) -> None:
-    for name in _HOOK_TABLES:  # The tables themselves, so that the hooks' handles still remove them.
-        getattr(old, name).update(getattr(new, name))
-        setattr(new, name, getattr(old, name))
-    if old._is_full_backward_hook is not None:
-        new._is_full_backward_hook = old._is_full_backward_hook

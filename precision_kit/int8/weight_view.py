@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._torch_private import map_tensors, run_while_tracing
+from precision_kit._torch_private import (
+    make_wrapper_subclass,
+    map_tensors,
+    run_while_tracing,
+    version_of,
+    without_subclass_overrides,
+)
 
 METADATA = frozenset({
     "__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "grad", "grad_fn",
@@ -50,7 +56,7 @@ class WeightView(Tensor):
         device: torch.device,
         label: str,
     ) -> "WeightView":
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view._compute, view._label = compute, label
         return view
 
@@ -58,7 +64,7 @@ class WeightView(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function_name(func)
         if name in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **(kwargs or {}))
         if name == "data_ptr":  # It would point into a copy that has been freed.
             raise RuntimeError("The weight of an int8 inference layer has no address: use weight.clone().")
@@ -70,7 +76,7 @@ class WeightView(Tensor):
 
 
 def _state(tensor: Tensor) -> tuple[object, ...]:
-    return tensor._version, tensor.untyped_storage(), tensor.requires_grad
+    return version_of(tensor), tensor.untyped_storage(), tensor.requires_grad
 
 
 def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from precision_kit._modules import check_module
 from precision_kit._tensors import HALF_DTYPES, is_dtensor
-from precision_kit._torch_private import not_compiled
+from precision_kit._torch_private import JOIN_CONFIG, STATE_DICT_HOOK_TABLES, STEP_HOOK_TABLES, not_compiled
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.clipping.layout import check_layout_options
 from precision_kit.clipping.parameters import weight_of
@@ -145,9 +145,10 @@ class AmpOptimizer(Optimizer, Joinable):
     def __getstate__(self) -> dict[str, Any]:
         """The keys are those of release 0.1.0's pickles. Gradients, and so their record, are not kept."""
         engine, stepper = self._engine, self._stepper
-        rebuilt = ("step", "_engine", "_stepper", "_weights", "_join_config", "_has_stepped")
+        rebuilt = ("step", "_engine", "_stepper", "_weights", "_has_stepped", JOIN_CONFIG)
+        left_out = (*rebuilt, *STEP_HOOK_TABLES, *STATE_DICT_HOOK_TABLES)
         return {
-            **{key: value for key, value in vars(self).items() if key not in rebuilt and "_hooks" not in key},
+            **{key: value for key, value in vars(self).items() if key not in left_out},
             **dict(zip(("_experts", "_expert_group", "_stage_group"), stepper.layout_options, strict=True)),
             "optimizer": engine.optimizer,
             "scaler": self.scaler,
@@ -172,7 +173,7 @@ class AmpOptimizer(Optimizer, Joinable):
         self._find_weights()
         Joinable.__init__(self)
         # This sets up the base class without new groups. State-dict hooks run in the wrapped optimizer.
-        hooks = {key: value for key, value in vars(engine.optimizer).items() if "state_dict_p" in key}
+        hooks = {key: value for key, value in vars(engine.optimizer).items() if key in STATE_DICT_HOOK_TABLES}
         super().__setstate__({**state, **hooks})
 
     def __repr__(self) -> str:

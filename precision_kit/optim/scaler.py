@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from precision_kit._checks import check_number
+from precision_kit._torch_private import update_scale_
 
 _FP32 = torch.finfo(torch.float32)
 
@@ -146,7 +147,7 @@ class LossScaler:
             found_inf = overflowed.bool().float()
         else:
             found_inf = torch.full_like(self._scale, bool(overflowed))
-        torch._amp_update_scale_(
+        update_scale_(
             self._scale,
             self._clean_steps,
             found_inf,

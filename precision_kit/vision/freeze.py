@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._torch_private import copy_as_class
 from precision_kit._warnings import warn_caller
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LazyBatchNorm2d)
@@ -118,15 +119,6 @@ def _runs_forward_of(module: nn.Module, classes: Iterable[Any]) -> bool:
     return "forward" not in vars(module) and any(type(module).forward is kind.forward for kind in classes)
 
 
-def _recast(module: nn.Module, kind: type[nn.Module]) -> Any:
-    """A `kind` with the attributes, children, hooks and mode of `module`, which stays as it is."""
-    new = object.__new__(kind)
-    vars(new).update(nn.Module.__getstate__(module))
-    for table in ("_parameters", "_buffers", "_modules"):
-        vars(new)[table] = dict(vars(module)[table])
-    return new
-
-
 def _freeze(norm: Any, label: str) -> nn.Module:
     from precision_kit.vision import frozen_batch_norm as layers
 
@@ -144,7 +136,7 @@ def _freeze(norm: Any, label: str) -> nn.Module:
     if problem:
         raise ValueError(f"Cannot freeze {label}: {problem}, or leave it out with module_match.")
 
-    frozen = _recast(norm, layers.FrozenBatchNormAct2d if fused else layers.FrozenBatchNorm2d)
+    frozen = copy_as_class(norm, layers.FrozenBatchNormAct2d if fused else layers.FrozenBatchNorm2d)
     frozen._live_class, frozen._live_tensors = type(norm), {}
     for name in (*layers.STATISTICS, "num_batches_tracked"):
         value = getattr(norm, name)
@@ -178,7 +170,7 @@ def _live_class(frozen: nn.Module, label: str) -> type[nn.Module]:
 def _unfreeze(frozen: Any, kind: type[nn.Module]) -> nn.Module:
     from precision_kit.vision.frozen_batch_norm import STATISTICS
 
-    norm = _recast(frozen, kind)
+    norm = copy_as_class(frozen, kind)
     vars(norm).pop("_live_class", None)
     originals = vars(norm).pop("_live_tensors", {})
     defaults = {"num_features": len(frozen.running_mean), "momentum": 0.1, "track_running_stats": True}
@@ -194,7 +186,9 @@ def _unfreeze(frozen: Any, kind: type[nn.Module]) -> nn.Module:
                 value = nn.Parameter(value, original is None or original.requires_grad)
         delattr(norm, name)
         (norm.register_parameter if name in ("weight", "bias") else norm.register_buffer)(name, value)
-    count = vars(norm)["_buffers"].pop("num_batches_tracked", None)
+    count = dict(norm.named_buffers(recurse=False)).get("num_batches_tracked")
+    if hasattr(norm, "num_batches_tracked"):  # So that it is registered last, as BatchNorm has it.
+        del norm.num_batches_tracked
     zero = torch.zeros((), dtype=torch.long, device=frozen.running_mean.device)
     norm.register_buffer("num_batches_tracked", zero if count is None else count.clone())
     return norm

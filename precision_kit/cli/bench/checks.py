@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from precision_kit._torch_private import TorchDispatchMode
 
 # Rounding two Gaussian operands to int8 costs their product about 1.3%, and its worst row under 2%.
 INT8_LIMIT = 0.03

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from precision_kit import kernels
 from precision_kit._tensors import is_dtensor
-from precision_kit._torch_private import is_forward_pass, is_managed_by_fsdp
+from precision_kit._torch_private import ASSIGN_FLAG, is_forward_pass, is_managed_by_fsdp
 from precision_kit.int8 import onnx
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
@@ -378,7 +378,7 @@ class Int8Layer(nn.Module):
         if matrices and not self._inference_weights:
             self._set_quantized({name: m.copy_to(self._weight(name).device) for name, m in matrices.items()})
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-        if self._inference_weights and local_metadata.get("assign_to_params_buffers"):
+        if self._inference_weights and local_metadata.get(ASSIGN_FLAG):
             for bias in self.parameters(recurse=False):
                 self.int8_original_dtype = bias.dtype
 

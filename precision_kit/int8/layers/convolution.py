@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precision_kit._torch_private import has_own_convolution
 from precision_kit.int8.layers.registry import register
 from precision_kit.int8.layers.standard import StandardLayer
 
@@ -41,7 +42,7 @@ class Int8Convolution(StandardLayer):
             module.padding != "valid" and module.padding != "same" and any(module.padding)
         ):  # "same" is 1x1 here.
             return "padded convolution"
-        if not any(type(module)._conv_forward is plain._conv_forward for plain in _PLAIN):
+        if has_own_convolution(module, _PLAIN):
             return f"{type(module).__name__} has its own forward"
         return super()._why_unsupported(module)
 
