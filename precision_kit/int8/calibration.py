@@ -69,7 +69,7 @@ def calibrated_input_scales(
             "calibrate needs float weights, and the model has no int8 training layer: load the float model, "
             "and call convert_to_int8 on it first."
         )
-    with observing(model, {layers[name]: observer for name, observer in observers.items()}):
+    with observing(model, {layers[name]: observer for name, observer in observers.items()}, "Calibrating"):
         calibrate(model)
 
     scales: dict[str, dict[str, Tensor]] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from precision_kit._modules import check_module, names_by_module
 from precision_kit._warnings import warn_caller
@@ -16,6 +16,7 @@ from precision_kit.int8.config import Int8Config
 from precision_kit.int8.fast_paths import disable_fused_paths, restore_fused_paths
 from precision_kit.int8.layers.base import Int8Layer, checked_config
 from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_not_restorable
+from precision_kit.int8.progress import layer_progress
 from precision_kit.int8.report import ConversionReport, make_report
 from precision_kit.int8.selection import Selector, layers_used_in_float, select
 
@@ -143,18 +144,21 @@ def convert_int8_model_to_inference_mode(
     input_scales = {} if calibrate is None else calibrated_input_scales(model, layers, calibrate)
     for name, layer in layers.items():
         layer._layer_name = name
-        if name in input_scales:
-            layer._set_quantized(layer._quantized(input_scales[name]))
+    scales_of: dict[nn.Module, dict[str, Tensor]] = {layers[name]: own for name, own in input_scales.items()}
     modules: list[Any] = [m for m in model.modules() if _prepares(m) or _weight_dtype(m) == torch.int8]
     if not modules:
         warn_caller("The model has no int8 layer, and is unchanged: call convert_to_int8 first.")
-    for module in modules:
-        original = dtype or _float_dtype(module, modules, model)
-        prepared = "int8_original_dtype" in vars(module) and _weight_dtype(module) in (None, torch.int8)
-        if _prepares(module) and not prepared:
-            module.prepare_for_eval()
-        if dtype or not isinstance(module, Int8Layer):
-            module.int8_original_dtype = original
+    with layer_progress("Converting to int8", len(modules)) as advance:
+        for module in modules:
+            if module in scales_of:
+                module._set_quantized(module._quantized(scales_of[module]))
+            original = dtype or _float_dtype(module, modules, model)
+            prepared = "int8_original_dtype" in vars(module) and _weight_dtype(module) in (None, torch.int8)
+            if _prepares(module) and not prepared:
+                module.prepare_for_eval()
+            if dtype or not isinstance(module, Int8Layer):
+                module.int8_original_dtype = original
+            advance()
     return model
 
 
@@ -204,7 +208,9 @@ def convert_to_float(model: Model) -> Model:
             )
     if not layers:
         warn_caller("The model has no int8 layer of precision_kit's, and is unchanged.")
-    for layer in layers.values():
-        to_float(layer)
+    with layer_progress("Converting to float", len(layers)) as advance:
+        for layer in layers.values():
+            to_float(layer)
+            advance()
     restore_fused_paths(model, layers.values())
     return model

@@ -124,7 +124,7 @@ def int8_error_report(model: nn.Module, /, *example_args: Any, **example_kwargs:
     observers = {name: _Observer(layer) for name, layer in int8_layers(model).items()}
     if not observers:
         raise ValueError("The model has no int8 layer to measure: call convert_to_int8(model) first.")
-    with observing(model, {observer.layer: observer for observer in observers.values()}):
+    with observing(model, {observer.layer: observer for observer in observers.values()}, "Measuring errors"):
         model(*example_args, **example_kwargs)
     rows = [
         LayerError(n, o.error(), len(o.norms), bool(o.layer._inference_weights)) for n, o in observers.items()
