@@ -1,6 +1,8 @@
-"""Imports point down the layers, and importing the package has no side effects."""
+"""Imports point down the layers, importing the package has no side effects, and it stands on its own."""
 
 import ast
+import configparser
+import re
 
 import pytest
 
@@ -80,3 +82,30 @@ for item, old in zip(watched, before):
     assert all(vars(item)[name] is value for name, value in old.items()), item
 """,
     )
+
+
+def package_nodes():
+    for path in (ROOT / "precision_kit").rglob("*.py"):
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def test_each_requirement_is_imported():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    required = set(re.findall(r"^\w+", config["options"]["install_requires"], re.MULTILINE))
+    imported = {
+        (node.module if isinstance(node, ast.ImportFrom) else alias.name).partition(".")[0]
+        for node in package_nodes()
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    assert "torch" in required and not required - imported
+
+
+def test_no_message_names_a_file_that_only_a_checkout_has():
+    nodes = list(package_nodes())
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    assert not [
+        text for text in texts if re.search(r"\w\.md\b|\b(docs|examples|scripts|benchmarks|tests)/", text)
+    ]

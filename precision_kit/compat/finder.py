@@ -105,13 +105,21 @@ def _children(name: str) -> list[str]:
     return [other for other in _PROVIDED if other.rpartition(".")[0] == name]
 
 
+def _provided_in(module: str) -> list[str]:
+    """The names and the submodules that we give this old module."""
+    names = " ".join(_PROVIDED.get(module, {}).values()).split()
+    return sorted(names) or [child.rpartition(".")[2] for child in _children(module)]
+
+
 def _not_provided(name: str) -> str:
     package = "apex" if name in _EXTENSIONS else name.partition(".")[0]
     replacement = _REPLACEMENTS.get(name.rpartition(".")[2]) if package == "apex" else None
     advice = f"Use {replacement}, or install" if replacement else "Install"
+    parent = name.rpartition(".")[0]
+    parent = parent if parent in _PROVIDED and parent not in _ALIASES else package
     return (
         f"precision_kit does not provide {name}. {advice} a release of {package} that has it. "
-        f"precision_kit's docs/migration.md lists the part of {package} that it stands in for."
+        f"From {parent}, precision_kit provides {', '.join(_provided_in(parent))}."
     )
 
 

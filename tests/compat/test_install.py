@@ -172,3 +172,19 @@ model(torch.ones(2, 8)).sum().backward()
 @pytest.mark.parametrize("script", [REAL_BITSANDBYTES, NO_BITSANDBYTES], ids=["installed", "absent"])
 def test_bitsandbytes(script):
     run_python("-c", script)
+
+
+@no_real_apex
+@pytest.mark.parametrize(
+    ("statement", "listed"),
+    [
+        ("from apex.optimizers import Missing", "From apex.optimizers, precision_kit provides .*FusedAdam, "),
+        ("import apex.contrib.missing", "From apex.contrib, precision_kit provides clip_grad, xentropy.$"),
+        ("from apex.amp import missing", "From apex, precision_kit provides amp, contrib, "),
+        ("import amp_C", "From apex, precision_kit provides amp, contrib, "),
+    ],
+)
+def test_the_error_for_a_missing_name_lists_those_that_are_provided(statement, listed):
+    compat.install()
+    with pytest.raises(ImportError, match=listed):
+        exec(statement, {})
