@@ -22,12 +22,12 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def settled_gradient(param: Tensor) -> Tensor | None:
+def redistributed_grad(param: Tensor) -> Tensor | None:
     """`param.grad`, laid out like `param`. Tensor parallelism can leave it as a partial sum on each rank."""
     grad = param.grad
     if grad is not None and is_dtensor(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
@@ -35,22 +35,24 @@ def settled_gradient(param: Tensor) -> Tensor | None:
     return grad
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor. Only a copy to the CPU waits, because the host may read it next."""
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
-def indices_by_kind(tensors: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[int]]:
+def indices_by_device_and_dtype(
+    tensors: Iterable[Tensor],
+) -> dict[tuple[torch.device, torch.dtype], list[int]]:
     """Positions by device and dtype: a foreach op is one kernel only within such a set."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(index)
-    return kinds
+        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+    return groups
 
 
 def buckets(tensors: Sequence[Tensor], limit: float, size: Callable[[Tensor], int]) -> Iterator[list[Tensor]]:
     """Runs of one device and dtype, each closed once its tensors' `size` reaches `limit`."""
-    for indices in indices_by_kind(tensors).values():
+    for indices in indices_by_device_and_dtype(tensors).values():
         bucket, total = [], 0
         for index in indices:
             bucket.append(tensors[index])
@@ -111,7 +113,7 @@ def take_changes_(wide: Sequence[Tensor], narrow: Sequence[Tensor], before: Sequ
     Values are compared because an edit through `.data` leaves no other sign.
     """
     columns = (wide, narrow, before) if before else (wide, narrow)
-    _apply_elementwise_(_take_changes, ([*map(local, row)] for row in zip(*columns, strict=True)))
+    _apply_elementwise_(_take_changes, ([*map(local_shard, row)] for row in zip(*columns, strict=True)))
 
 
 def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
@@ -121,7 +123,7 @@ def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
 
 
 def _stored_values(tensor: Tensor) -> Tensor:
-    tensor = local(tensor)
+    tensor = local_shard(tensor)
     return tensor if tensor.layout == torch.strided else sparse_values(tensor)
 
 
@@ -130,8 +132,8 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     """Multiply each tensor once by a 0-d factor, in fp32 or wider, without reading the factor."""
     tensors = list({id(tensor): tensor for tensor in tensors}.values())
     values = [_stored_values(tensor) for tensor in tensors]
-    for (device, dtype), indices in indices_by_kind(values).items():
-        multiplier = send(factor, device).to(torch.promote_types(dtype, torch.float32))
+    for (device, dtype), indices in indices_by_device_and_dtype(values).items():
+        multiplier = to_device(factor, device).to(torch.promote_types(dtype, torch.float32))
         if dtype in HALF_DTYPES:
             multiply = functools.partial(_multiply_in_fp32, multiplier)
             _apply_elementwise_(multiply, ([values[index]] for index in indices))
@@ -146,8 +148,8 @@ def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     batches: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         batch = batches.setdefault((target.device, target.dtype, source.dtype), ([], []))
-        batch[0].append(local(target))
-        batch[1].append(local(source))
+        batch[0].append(local_shard(target))
+        batch[1].append(local_shard(source))
     for batch in batches.values():
         torch._foreach_copy_(*batch)
 

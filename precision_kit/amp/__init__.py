@@ -1,6 +1,7 @@
 """The interface of NVIDIA's `apex.amp`, on torch's autocast. New code should use `AmpOptimizer`."""
 
 from precision_kit.amp import _initialize as _initialize
+from precision_kit.amp import old_names  # noqa: F401
 from precision_kit.amp.functions import (
     disable_casts,
     float_function,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import is_dtensor, multiply_, send
+from precision_kit._tensors import is_dtensor, multiply_, to_device
 from precision_kit._torch_private import viewed_tensor
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.layout import plan_overflow_layout
@@ -32,7 +32,7 @@ def _multiply_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
     constants = []
     for param in params:
         if (grad := param.grad) is not None and grad.requires_grad:  # From backward(create_graph=True).
-            param.grad = (grad * send(factor, grad.device)).to(grad.dtype)
+            param.grad = (grad * to_device(factor, grad.device)).to(grad.dtype)
         elif grad is not None:
             constants.append(grad)
     multiply_(constants, factor)
@@ -52,7 +52,7 @@ def _add_gradients(earlier: dict[Tensor, Tensor]) -> None:
         torch._foreach_add_(targets, sources)
 
 
-class Accumulation:
+class UnscalePerBlock:
     """The backward passes between two steps. Methods take the optimizer's parameters.
 
     Attributes:

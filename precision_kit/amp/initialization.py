@@ -15,9 +15,9 @@ from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import apply_registrations
 from precision_kit.amp.larc import without_larc
 from precision_kit.amp.model import add_casts, cast_weights, is_initialized
-from precision_kit.amp.optimizer import Stash, check_optimizer
+from precision_kit.amp.optimizer import ApexOptimizerState, check_optimizer
 from precision_kit.amp.options import Options, UsageError, choose_options, parse_dtype, parse_flag
-from precision_kit.amp.scalers import Scaler, dynamic_rule
+from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
 from precision_kit.amp.state import _amp_state
 
 logger = logging.getLogger("precision_kit.amp")
@@ -121,7 +121,9 @@ def initialize(
     check_number("num_losses", num_losses, lambda x: x >= 1 and x % 1 == 0, "a whole number of at least 1")
     verbosity, scale = int(verbosity), options.loss_scale
     scalers = [
-        Scaler(dynamic_rule(2.0**16, min_loss_scale, max_loss_scale) if isinstance(scale, str) else scale)
+        Scaler(
+            dynamic_loss_scaler(2.0**16, min_loss_scale, max_loss_scale) if isinstance(scale, str) else scale
+        )
         for _ in range(int(num_losses))
     ]
     models, optimizers = _listed(models), [] if optimizers is None else _listed(optimizers)
@@ -141,7 +143,7 @@ def initialize(
     for optimizer in dict.fromkeys(optimizers):
         if dtype not in (None, torch.float32) and not use_masters and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # This casts the state to the weights' dtype.
-        Stash(optimizer, _amp_state, whole, use_masters)
+        ApexOptimizerState(optimizer, _amp_state, whole, use_masters)
     apply_registrations()
     if _amp_state.verbosity > 0:
         logger.info("amp runs with %s", options)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import local, outside_autocast, send
+from precision_kit._tensors import local_shard, outside_autocast, to_device
 from precision_kit.amp.no_sync import ran_under_no_sync, recent_wrappers
-from precision_kit.amp.optimizer import Stash, stash_of
+from precision_kit.amp.optimizer import ApexOptimizerState, apex_state_of
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler
 from precision_kit.amp.state import _amp_state
@@ -18,20 +18,22 @@ from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.marks import marking_others
 
 
-def _share_out(stashes: Sequence[Stash], delay: bool) -> tuple[dict[Stash, list[Tensor]], bool]:
+def _assign_params(
+    states: Sequence[ApexOptimizerState], delay: bool
+) -> tuple[dict[ApexOptimizerState, list[Tensor]], bool]:
     """Each optimizer's parameters, with a shared one under its first optimizer only; and whether to delay."""
-    parts: dict[Stash, list[Tensor]] = {}
+    parts: dict[ApexOptimizerState, list[Tensor]] = {}
     seen: set[int] = set()
     weights: list[Tensor] = []
-    for stash in dict.fromkeys(stashes):
-        if stash.accumulation.is_open:
+    for state in dict.fromkeys(states):
+        if state.accumulation.is_open:
             raise RuntimeError(
                 "amp.scale_loss blocks for one optimizer cannot be nested. Run one after the other, or add "
                 "the losses up."
             )
-        stash.check_join(recent_wrappers())
-        params = stash.params()
-        parts[stash] = [param for param in params if id(param) not in seen]
+        state.check_join(recent_wrappers())
+        params = state.params()
+        parts[state] = [param for param in params if id(param) not in seen]
         seen.update(map(id, params))
         weights += map(weight_of, params)
     delay = ran_under_no_sync(weights) or delay
@@ -45,45 +47,49 @@ def _share_out(stashes: Sequence[Stash], delay: bool) -> tuple[dict[Stash, list[
 
 @contextlib.contextmanager
 def scaled_block(
-    loss: Tensor, stashes: Sequence[Stash], scaler: Scaler, delay: bool = False, check: bool = True
+    loss: Tensor,
+    states: Sequence[ApexOptimizerState],
+    scaler: Scaler,
+    delay: bool = False,
+    check: bool = True,
 ) -> Iterator[Tensor]:
     """`scale_loss` for a given scaler. Nothing here waits for the device."""
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, got {type(loss).__name__}: pass it without .item().")
-    parts, delay = _share_out(stashes, delay)
-    device = parts[stashes[0]][0].device
+    parts, delay = _assign_params(states, delay)
+    device = parts[states[0]][0].device
     scale = scaler.current(device)
     scaled = loss.to(torch.promote_types(loss.dtype, torch.float32))
     if scale is not None:
-        scaled = scaled * send(scale, loss.device)
-    for stash in parts:  # All before any opens, since opening drops the gradient of a shared weight.
-        stash.accumulation.follow_model()
+        scaled = scaled * to_device(scale, loss.device)
+    for state in parts:  # All before any opens, since opening drops the gradient of a shared weight.
+        state.accumulation.follow_model()
     try:
         with contextlib.ExitStack() as stack:
             if scale is not None:
-                engine, listed = stashes[0].engine, [param for params in parts.values() for param in params]
+                engine, listed = states[0].engine, [param for params in parts.values() for param in params]
                 stack.enter_context(marking_others(engine.optimizer, engine.model, listed))
-            for stash, params in parts.items():
-                stash.accumulation.open(params, scale, delay)
-                stack.enter_context(stash.engine.backward_pass(params, first=False))
+            for state, params in parts.items():
+                state.accumulation.open(params, scale, delay)
+                stack.enter_context(state.engine.backward_pass(params, first=False))
             yield scaled
     except BaseException:
-        for stash, params in parts.items():
-            stash.accumulation.abandon(params)
+        for state, params in parts.items():
+            state.accumulation.abandon(params)
         raise
     finally:
-        for stash in parts:
-            stash.accumulation.is_open = False
+        for state in parts:
+            state.accumulation.is_open = False
     if delay:
         return
     with outside_autocast():
-        measured = {stash: stash.accumulation.unscale(params, device) for stash, params in parts.items()}
+        measured = {state: state.accumulation.unscale(params, device) for state, params in parts.items()}
         if check:
             overflowed = ~torch.stack([total for total, _ in measured.values()]).isfinite().all()
-            loss_sum = local(loss.detach()).sum(dtype=torch.float64)
-            for stash, (_, norms) in measured.items():
-                stash.note_block(overflowed, norms, loss_sum, scale)
-            if scale is not None or stashes[0].engine.use_masters:  # apex counted nothing at O0 and O3.
+            loss_sum = local_shard(loss.detach()).sum(dtype=torch.float64)
+            for state, (_, norms) in measured.items():
+                state.note_block(overflowed, norms, loss_sum, scale)
+            if scale is not None or states[0].engine.use_masters:  # apex counted nothing at O0 and O3.
                 scaler.update(overflowed)
 
 
@@ -119,12 +125,12 @@ def scale_loss(
     """
     enabled = _amp_state.options_for("scale_loss").enabled
     optimizers = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
-    stashes = [stash for stash in map(stash_of, optimizers) if stash is not None]
-    if not enabled and not stashes:
+    states = [state for state in map(apex_state_of, optimizers) if state is not None]
+    if not enabled and not states:
         yield loss
         return
-    if not stashes or len(stashes) < len(optimizers):
-        names = [type(optimizer).__name__ for optimizer in optimizers if stash_of(optimizer) is None]
+    if not states or len(states) < len(optimizers):
+        names = [type(optimizer).__name__ for optimizer in optimizers if apex_state_of(optimizer) is None]
         raise UsageError(
             f"amp.scale_loss takes optimizers that went through amp.initialize, got {names}. Write "
             "model, optimizer = amp.initialize(model, optimizer), and amp.scale_loss(loss, optimizer)."
@@ -135,5 +141,5 @@ def scale_loss(
             f"loss_id={loss_id!r} is not between 0 and {len(scalers) - 1}: pass amp.initialize a larger "
             "num_losses, in its last call."
         )
-    with scaled_block(loss, stashes, scalers[loss_id], delay_unscale, not delay_overflow_check) as scaled:
+    with scaled_block(loss, states, scalers[loss_id], delay_unscale, not delay_overflow_check) as scaled:
         yield scaled

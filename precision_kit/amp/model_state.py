@@ -20,9 +20,9 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def _watch(copy: Tensor) -> tuple[Tensor, int]:
-    witness = copy.detach()
-    witness.data = copy.new_empty(0)
-    return witness, version_of(witness)
+    probe = copy.detach()
+    probe.data = copy.new_empty(0)
+    return probe, version_of(probe)
 
 
 def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -31,7 +31,7 @@ def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: 
     A moving average that writes into these copies, as timm's does, never changes the model. The next call
     warns of that.
     """
-    if any(version_of(witness) != version for witness, version in _given_out.pop(model, ())):
+    if any(version_of(probe) != version for probe, version in _given_out.pop(model, ())):
         warn_caller(
             "This half model's state_dict() holds fp32 copies, so writing into them did not change the "
             "model. Use load_state_dict, and copy a model for a moving average before amp.initialize."

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._tensors import copy_, outside_autocast, send
+from precision_kit._tensors import copy_, outside_autocast, to_device
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import disable_casts
-from precision_kit.amp.gradients import Accumulation
+from precision_kit.amp.gradients import UnscalePerBlock
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler, from_native
-from precision_kit.amp.weights import MasterRecord
+from precision_kit.amp.weights import MasterEditTracker
 from precision_kit.clipping.layout import plan_overflow_layout
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import AmpOptimizer, masters
@@ -30,9 +30,9 @@ logger = logging.getLogger("precision_kit.amp")
 Method = Callable[..., Any]
 
 
-def stash_of(optimizer: object) -> "Stash | None":
-    stash = getattr(optimizer, "_amp_stash", None)
-    return stash if isinstance(stash, Stash) else None
+def apex_state_of(optimizer: object) -> "ApexOptimizerState | None":
+    state = getattr(optimizer, "_amp_stash", None)
+    return state if isinstance(state, ApexOptimizerState) else None
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -48,10 +48,10 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"master_params takes one optimizer, got {type(optimizer).__name__}.")
-    if (stash := stash_of(optimizer)) is None:
+    if (state := apex_state_of(optimizer)) is None:
         return iter(masters.optimizer_params(optimizer))
-    params = stash.params()
-    stash.record.follow_loaded_weights()
+    params = state.params()
+    state.master_edits.sync_if_weights_changed()
     return iter(params)
 
 
@@ -73,7 +73,7 @@ def check_optimizer(optimizer: Any, use_masters: bool) -> None:
             )
 
 
-class Stash:
+class ApexOptimizerState:
     """All that amp keeps for one optimizer, at `optimizer._amp_stash`.
 
     Each method whose name starts with `_on` takes the optimizer, its own method, and that call's arguments.
@@ -88,7 +88,7 @@ class Stash:
 
     def __init__(self, optimizer: Optimizer, owner: Any, model: nn.Module | None, use_masters: bool) -> None:
         self.engine, self._owner = StepEngine(optimizer, model, use_masters), owner
-        self.accumulation, self.record = Accumulation(self.engine.sums), MasterRecord()
+        self.accumulation, self.master_edits = UnscalePerBlock(self.engine.sums), MasterEditTracker()
         self.overflowed: Tensor | None = None
         self._scaled_by = owner.loss_scalers if self._is_scaling() else None
         self.params()
@@ -119,13 +119,13 @@ class Stash:
     def params(self) -> list[Tensor]:
         """The optimizer's parameters, with masters for any that were added or unfrozen meanwhile."""
         params = self.engine.params()
-        self.record.track(masters.masters_among(params))
+        self.master_edits.track(masters.masters_among(params))
         return params
 
     def note_block(self, overflowed: Tensor, norms: Tensor, loss: Tensor, scale: Tensor | None) -> None:
         self.engine.skips.note(overflowed, norms, [loss], scale)
         if self.overflowed is not None:
-            overflowed = overflowed | send(self.overflowed, norms.device)
+            overflowed = overflowed | to_device(self.overflowed, norms.device)
         self.overflowed = overflowed
 
     def _is_scaling(self) -> bool:
@@ -146,14 +146,16 @@ class Stash:
         device = masters.optimizer_params(self.engine.optimizer)[0].device
         if self.overflowed is None:
             return torch.zeros((), dtype=torch.bool, device=device)
-        return send(self.overflowed, device)
+        return to_device(self.overflowed, device)
 
     @outside_autocast()
     def _read_flags(self) -> bool:
         """Copy edited masters into their weights, and return whether to skip. This reads the device once."""
         skipped = self._skip_flag()
-        *edited, overflowed = torch.cat([send(self.record.edited(), skipped.device), skipped[None]]).tolist()
-        self.record.write_edited_masters(edited)
+        *edited, overflowed = torch.cat(
+            [to_device(self.master_edits.edited(), skipped.device), skipped[None]]
+        ).tolist()
+        self.master_edits.write_edited_masters(edited)
         return overflowed
 
     def _evaluate(self, closure: Callable[[], Any]) -> tuple[Any, bool]:
@@ -172,7 +174,7 @@ class Stash:
         self._check_gradients()
         skipped = self._read_flags()
         if skipped:
-            masters.follow_weights(self.record.masters)
+            masters.sync_masters_from_weights(self.master_edits.masters)
         elif callable(closure):
             result = engine.update_with_closure(functools.partial(self._evaluate, closure), *args, **kwargs)
             skipped = bool(self.overflowed)
@@ -189,7 +191,7 @@ class Stash:
     def _finish_step(self, skipped: bool) -> None:
         self.engine.skips.count(self._skip_flag())
         self.overflowed = None
-        self.record.remember()
+        self.master_edits.accept_values()
         self.accumulation.finish_step(masters.optimizer_params(self.engine.optimizer))
         if skipped and self._owner.verbosity > 0:
             scales = ", ".join(f"{scaler.loss_scale():g}" for scaler in self._owner.loss_scalers)
@@ -204,7 +206,7 @@ class Stash:
         if masters.masters_among(self.params()):
             self._read_flags()
         result = self.engine.call_method(own, *args, **kwargs)
-        self.record.remember()
+        self.master_edits.accept_values()
         return result
 
     def _on_add_param_group(self, _: Optimizer, __: Method, param_group: dict[str, Any]) -> None:
@@ -214,7 +216,7 @@ class Stash:
     def _on_state_dict(self, _: Optimizer, __: Method) -> dict[str, Any]:
         """`AmpOptimizer`'s layout, with the first scaler as its own and all of them as "loss_scalers"."""
         scalers: list[Scaler] = self._owner.loss_scalers
-        state = self.engine.state_dict(None if scalers[0].is_one else scalers[0].rule)
+        state = self.engine.state_dict(None if scalers[0].is_one else scalers[0].native)
         state["amp"]["loss_scalers"] = [{**each.state_dict(), "dynamic": each.dynamic} for each in scalers]
         return state
 
@@ -247,4 +249,4 @@ class Stash:
         saved, params = amp["master_weights"] if amp else {}, self.params()
         unsaved = masters.masters_among([param for index, param in enumerate(params) if index not in saved])
         copy_(unsaved, [weight_of(master) for master in unsaved])
-        self.record.remember()
+        self.master_edits.accept_values()

@@ -12,12 +12,14 @@ from precision_kit.optim.scaler import LossScaler, check_scale
 _NEVER = 2**31 - 1
 
 
-def _static_rule(scale: float) -> LossScaler:
+def _static_loss_scaler(scale: float) -> LossScaler:
     return LossScaler(scale, min_scale=scale, max_scale=scale, growth_interval=_NEVER)
 
 
-def dynamic_rule(start: float, min_scale: float | None, max_scale: float, **settings: Any) -> LossScaler:
-    """apex's rule, starting as near to `start` as the limits allow."""
+def dynamic_loss_scaler(
+    start: float, min_scale: float | None, max_scale: float, **settings: Any
+) -> LossScaler:
+    """A `LossScaler` with apex's defaults that starts as near to `start` as the limits allow."""
     high = check_scale("max_loss_scale", max_scale)
     low = min(LossScaler().min_scale, high) if min_scale is None else check_scale("min_loss_scale", min_scale)
     if low > high:
@@ -26,40 +28,42 @@ def dynamic_rule(start: float, min_scale: float | None, max_scale: float, **sett
 
 
 def _setting(name: str) -> property:
-    return property(lambda self: getattr(self.rule, name), lambda self, value: self._set_rule(name, value))
+    return property(
+        lambda self: getattr(self.native, name), lambda self, value: self._change_setting(name, value)
+    )
 
 
 class Scaler:
-    """A `LossScaler` with apex's state. Scripts assign to its private attributes, so those work."""
+    """apex's interface on the `LossScaler` in `native`. Scripts assign to its private attributes."""
 
     # Assigning to any other attribute of apex's would silently do nothing.
-    __slots__ = ("_current", "dynamic", "rule")
+    __slots__ = ("_current", "dynamic", "native")
 
     def __init__(self, scale: LossScaler | float) -> None:
         self.dynamic = isinstance(scale, LossScaler)
-        self._use(scale if isinstance(scale, LossScaler) else _static_rule(scale))
+        self._use(scale if isinstance(scale, LossScaler) else _static_loss_scaler(scale))
 
-    def _use(self, rule: LossScaler) -> None:
-        self.rule = rule
+    def _use(self, native: LossScaler) -> None:
+        self.native = native
         self._current: Tensor | None = None
 
     @property
     def is_one(self) -> bool:
         """Whether this is a static scale of 1, which scales nothing."""
-        return not self.dynamic and self.rule.max_scale == 1
+        return not self.dynamic and self.native.max_scale == 1
 
     def current(self, device: torch.device) -> Tensor | None:
         """The scale, or None for 1. It is the same object for as long as the scale cannot have changed."""
         if not self.is_one and (self._current is None or self._current.device != device):
-            self._current = self.rule.scale_on(device)
+            self._current = self.native.scale_on(device)
         return self._current
 
     def update(self, overflowed: Tensor) -> None:
-        self.rule.update(overflowed)
+        self.native.update(overflowed)
         self._current = None
 
     def loss_scale(self) -> float:
-        return self.rule.get_scale()
+        return self.native.get_scale()
 
     @property
     def _loss_scale(self) -> float:
@@ -77,10 +81,10 @@ class Scaler:
     def _unskipped(self, value: int) -> None:
         self.load_state_dict({**self.state_dict(), "unskipped": value})
 
-    def _set_rule(self, name: str, value: float) -> None:
+    def _change_setting(self, name: str, value: float) -> None:
         """A static scale has no use for these settings."""
         if self.dynamic:
-            self.rule.load_state_dict({**self.rule.state_dict(), name: value})
+            self.native.load_state_dict({**self.native.state_dict(), name: value})
             self._current = None
 
     _scale_seq_len = _setting("growth_interval")
@@ -88,7 +92,7 @@ class Scaler:
     _max_loss_scale = _setting("max_scale")
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.rule.state_dict()
+        state = self.native.state_dict()
         return {"loss_scale": state["scale"], "unskipped": state["_growth_tracker"]}
 
     def check_state(self, state: Any) -> None:
@@ -107,12 +111,12 @@ class Scaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.check_state(state)
-        self._use(self.rule if self.dynamic else _static_rule(state["loss_scale"]))
-        self.rule.load_state_dict({"scale": state["loss_scale"], "_growth_tracker": state["unskipped"]})
+        self._use(self.native if self.dynamic else _static_loss_scaler(state["loss_scale"]))
+        self.native.load_state_dict({"scale": state["loss_scale"], "_growth_tracker": state["unskipped"]})
 
 
 def from_native(state: Mapping[str, Any]) -> dict[str, Any]:
     """Any state that `LossScaler` loads, under apex's keys, and whether its scale was dynamic."""
-    rule = LossScaler()
-    rule.load_state_dict(state)
-    return {**Scaler(rule).state_dict(), "dynamic": rule.dynamic}
+    native = LossScaler()
+    native.load_state_dict(state)
+    return {**Scaler(native).state_dict(), "dynamic": native.dynamic}

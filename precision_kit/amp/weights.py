@@ -6,10 +6,10 @@ from torch import Tensor
 from precision_kit._torch_private import version_of
 from precision_kit.clipping.norms import tensor_norms
 from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim.masters import follow_weights, write_weights
+from precision_kit.optim.masters import sync_masters_from_weights, write_weights
 
 
-class MasterRecord:
+class MasterEditTracker:
     """Notices when a script has edited a master, so that the edit reaches the weight.
 
     In `AmpOptimizer`, a master that differs from its weight takes the weight's value. But apex taught
@@ -34,9 +34,10 @@ class MasterRecord:
         moved = bool(masters) and masters[0].device != self._norms.device
         if moved or list(map(id, masters)) != list(map(id, self.masters)):
             self.masters = masters
-            self.remember()
+            self.accept_values()
 
-    def remember(self) -> None:
+    def accept_values(self) -> None:
+        """Take the masters and the weights as they are now for unedited."""
         self._norms, self._weight_versions = self._measure(), self._versions()
 
     def edited(self) -> Tensor:
@@ -48,9 +49,9 @@ class MasterRecord:
         rows = zip(self.masters, flags, self._weight_versions, self._versions(), strict=True)
         write_weights([master for master, flag, before, now in rows if flag and now == before])
 
-    def follow_loaded_weights(self) -> None:
+    def sync_if_weights_changed(self) -> None:
         """Bring the masters up to date for a reader. This is free unless a weight was written in place."""
         if self._versions() != self._weight_versions:
             self.write_edited_masters(self.edited().tolist())
-            follow_weights(self.masters)
-            self.remember()
+            sync_masters_from_weights(self.masters)
+            self.accept_values()

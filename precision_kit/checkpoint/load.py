@@ -19,7 +19,7 @@ from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint.contents import Contents
 from precision_kit.checkpoint.coordinator import RankCoordinator
 from precision_kit.checkpoint.errors import ChangedError
-from precision_kit.checkpoint.optimizer import OptimizerPlan, restore_masters
+from precision_kit.checkpoint.optimizer import OptimizerPlan, fill_masters
 from precision_kit.checkpoint.reader import open_checkpoint
 from precision_kit.checkpoint.scheduler import scheduler_state
 from precision_kit.checkpoint.snapshot import check_stateful
@@ -244,7 +244,7 @@ class _Load:
             self._stateful.apply_modules()
             undo.pop_all()
         if optimizer is not None and (self._optimizer is None or self._optimizer.is_standard):
-            restore_masters(optimizer, self._weights)
+            fill_masters(optimizer, self._weights)
         if self._optimizer is not None:
             self._optimizer.refresh_after_load()
         if self._rng is not None:

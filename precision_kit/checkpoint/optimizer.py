@@ -289,7 +289,7 @@ class OptimizerPlan:
             _load(self._optimizer, self._optimizer.state_dict())
 
 
-def restore_masters(optimizer: Optimizer, weights: WeightsPlan) -> None:
+def fill_masters(optimizer: Optimizer, weights: WeightsPlan) -> None:
     """Give each live master all the precision that the file has, as a master or as an fp32 weight."""
     for master in masters_among(optimizer_params(optimizer)):
         live = weight_of(master)

@@ -14,7 +14,7 @@ from precision_kit._files import FileError, FilePath, checked_path, format_names
 from precision_kit._files.archives import write_archive
 from precision_kit._files.unpickling import user_allowed_types
 from precision_kit._files.values import is_finite
-from precision_kit._tensors import is_dtensor, local
+from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint import shards
@@ -133,7 +133,10 @@ class Save:
             contents, own = state, list(tensors)
         checked = [
             # A buffer may be a mask of infinities.
-            (local(tensors[key_path]), key_path[0] == "model" and key_path[1] not in self._parameter_names)
+            (
+                local_shard(tensors[key_path]),
+                key_path[0] == "model" and key_path[1] not in self._parameter_names,
+            )
             for key_path in own
             if key_path[0] in ("model", "optimizer")
         ]

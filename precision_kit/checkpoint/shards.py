@@ -26,7 +26,7 @@ from precision_kit._files import (
 )
 from precision_kit._files.reader import FileReader
 from precision_kit._files.values import is_dense
-from precision_kit._tensors import is_dtensor, local
+from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit.checkpoint.digests import digest, tensor_digest
 from precision_kit.checkpoint.encoding import KeyPath, describe, map_tensors
 from precision_kit.checkpoint.meta_clone import meta_like
@@ -58,7 +58,7 @@ def local_shard_of(tensor: Any, key_path: KeyPath, meshes: dict[int, tuple[int, 
             mesh = meshes[id(tensor.device_mesh)] = tuple(tensor.device_mesh.mesh.flatten().tolist())
     elif not is_dense(tensor) or not tensor.dim():
         return None
-    held, offsets = local(tensor), offsets_of(tensor, describe(key_path))
+    held, offsets = local_shard(tensor), offsets_of(tensor, describe(key_path))
     return LocalShard(
         tuple(tensor.shape), tensor.dtype, mesh, offsets, tuple(held.shape), tensor_digest(held)
     )
@@ -173,7 +173,7 @@ def rank_contents(state: dict[str, Any], plan: WritePlan) -> dict[str, Any]:
     def take_out(tensor: Tensor, key_path: KeyPath) -> Tensor:
         if key_path not in plan.links:
             return tensor
-        held[key_path] = local(tensor)
+        held[key_path] = local_shard(tensor)
         return meta_like(tensor)
 
     rest = map_tensors(state, take_out)

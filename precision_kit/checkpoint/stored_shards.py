@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from precision_kit._files import FileError
-from precision_kit._tensors import HALF_DTYPES, is_dtensor, local
+from precision_kit._tensors import HALF_DTYPES, is_dtensor, local_shard
 from precision_kit._torch_private import local_chunks
 from precision_kit.checkpoint.encoding import KeyPath, map_leaves
 
@@ -59,7 +59,7 @@ def preload(saved: Any, live: Iterable[Any]) -> None:
     blocks = defaultdict(set)
     for tensor in live:
         if isinstance(tensor, Tensor) and not is_lazy(tensor):
-            blocks[tensor.shape].add((offsets_of(tensor), local(tensor).shape))
+            blocks[tensor.shape].add((offsets_of(tensor), local_shard(tensor).shape))
 
     def read(value: Any, _: KeyPath) -> None:
         if isinstance(value, StoredShards):
@@ -80,10 +80,10 @@ def offsets_of(tensor: Any, name: str = "a tensor") -> tuple[int, ...] | None:
         return (0,) * tensor.dim()
     if any(placement.is_partial() for placement in tensor.placements):
         raise FileError(f"{name} is a partial sum over ranks: redistribute it to Shard or Replicate first.")
-    if tensor.device_mesh.get_coordinate() is None or not local(tensor).numel():
+    if tensor.device_mesh.get_coordinate() is None or not local_shard(tensor).numel():
         return None
     chunks = local_chunks(tensor)
-    if len(chunks) != 1 or chunks[0].sizes != local(tensor).shape:
+    if len(chunks) != 1 or chunks[0].sizes != local_shard(tensor).shape:
         raise FileError(f"this rank's part of {name} is not one block of it: use Shard or Replicate.")
     return tuple(chunks[0].offsets)
 
@@ -92,7 +92,7 @@ def offsets_of(tensor: Any, name: str = "a tensor") -> tuple[int, ...] | None:
 def fill(target: Tensor, value: Saved) -> Tensor:
     """Copy this rank's part of a saved value into `target`, with no collective."""
     if (offsets := offsets_of(target)) is not None:
-        part = local(target)
+        part = local_shard(target)
         if isinstance(value, StoredShards):
             value.copy_into(part, offsets)
         else:
@@ -114,10 +114,10 @@ def replicate(whole: Tensor, like: Any) -> Tensor:
 @torch.no_grad()
 def copy_preferring_master(target: Tensor, weight: Saved, master: Saved) -> None:
     """Give `target` the master's value, or the weight's wherever the master is stale."""
-    narrow, wide = local(copy_like(target, weight)), local(copy_like(target, master))
+    narrow, wide = local_shard(copy_like(target, weight)), local_shard(copy_like(target, master))
     # apex's O2 models widen their state dicts, which hides the dtype that the weight had.
     first, *others = [weight.dtype] if weight.dtype in HALF_DTYPES else HALF_DTYPES
     fresh = wide.to(first) == narrow
     for dtype in others:
         fresh |= wide.to(dtype) == narrow
-    local(target).copy_(torch.where(fresh, wide, narrow))
+    local_shard(target).copy_(torch.where(fresh, wide, narrow))

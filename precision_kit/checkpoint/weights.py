@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from precision_kit._files import FileError, format_names
 from precision_kit._files.values import cast_may_lose, cast_problem, fill_ties, same_values
-from precision_kit._tensors import is_dtensor, local
+from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit._torch_private import ASSIGN_FLAG, EXTRA_STATE_KEY, set_state_metadata, state_metadata
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
@@ -41,7 +41,7 @@ def _own_part(target: Tensor, value: Saved) -> Tensor:
     if isinstance(value, Tensor):
         return value
     fits = _has_shape(target) and target.shape == value.shape and not target.is_meta
-    return local(copy_like(target, value)) if fits else copy.deepcopy(value)  # type: ignore[return-value]
+    return local_shard(copy_like(target, value)) if fits else copy.deepcopy(value)  # type: ignore[return-value]
 
 
 def _inner_prefix(saved: Mapping[str, Any], names: ModelNames) -> str:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_kit._modules import check_module
-from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, send
+from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, to_device
 from precision_kit._torch_private import after_backward, hide_from_ddp
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks, module_mark
 from precision_kit.samples import tensors_in
@@ -30,7 +30,7 @@ def _average_gradients(params: Sequence[Tensor], group: "dist.ProcessGroup") -> 
     for bucket in buckets(trainable, _BUCKET_BYTES, lambda param: param.nbytes):
         idle = [param.grad is None for param in bucket]
         grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in bucket]
-        used = send(torch.tensor([not flag for flag in idle], dtype=bucket[0].dtype), bucket[0].device)
+        used = to_device(torch.tensor([not flag for flag in idle], dtype=bucket[0].dtype), bucket[0].device)
         flat = torch.cat([*(grad.reshape(-1) for grad in grads), used]).div_(group.size())
         dist.all_reduce(flat, group=group)
         *averages, used = flat.split([*(grad.numel() for grad in grads), len(bucket)])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import indices_by_kind, local, send
+from precision_kit._tensors import indices_by_device_and_dtype, local_shard, to_device
 
 # On a CPU, one fp32 sum over a large tensor is 1% off and an fp64 sum is slow.
 # fp32 norms of short rows, combined in fp64, are both right and fast.
@@ -15,7 +15,7 @@ _CPU_LARGE = 16 * _CPU_ROW
 
 
 def _real_values(grad: Tensor) -> Tensor:
-    grad = local(grad)
+    grad = local_shard(grad)
     if grad.is_sparse:  # Repeated indices must be summed first, and in fp16 the sum can overflow.
         grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce().values()
     elif grad.layout != torch.strided:
@@ -48,10 +48,10 @@ def tensor_norms(grads: Sequence[Tensor | None], norm_type: float, device: torch
             values = _row_norms(values, norm_type)
         positions.append(position)
         batch.append(values)
-    for (source, _), indices in indices_by_kind(batch).items():
+    for (source, _), indices in indices_by_device_and_dtype(batch).items():
         results = torch._foreach_norm([batch[index] for index in indices], norm_type, dtype=torch.float64)
         if source != device:
-            results = send(torch.stack(results), device).unbind()
+            results = to_device(torch.stack(results), device).unbind()
         for index, norm in zip(indices, results, strict=True):
             norms[positions[index]] = norm
     return torch.stack(norms)

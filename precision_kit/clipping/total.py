@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from precision_kit._tensors import send, settled_gradient
+from precision_kit._tensors import redistributed_grad, to_device
 from precision_kit.clipping.layout import Layout
 from precision_kit.clipping.norms import tensor_norms
 from precision_kit.distributed import collective_device
@@ -20,9 +20,9 @@ def _reduce(values: Sequence[Tensor], norm_type: float) -> Tensor:
 
 def _all_reduce(values: Sequence[Tensor], norm_type: float, group: "dist.ProcessGroup") -> list[Tensor]:
     device = values[0].device
-    message = send(torch.stack(list(values)), collective_device(group, device))
+    message = to_device(torch.stack(list(values)), collective_device(group, device))
     dist.all_reduce(message, dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM, group)
-    return list(send(message, device).unbind())
+    return list(to_device(message, device).unbind())
 
 
 def _across_ranks(norms: Tensor, layout: Layout, norm_type: float) -> Tensor:
@@ -54,7 +54,7 @@ def measure_gradients(
 
     The total is non-finite if any gradient is, on any rank, whether or not it counts in the norm.
     """
-    norms = tensor_norms([settled_gradient(param) for param in params], norm_type, device)
+    norms = tensor_norms([redistributed_grad(param) for param in params], norm_type, device)
     if params and not layout.spans_ranks and len(layout.parts.get(frozenset(), ())) == len(params):
         return torch.linalg.vector_norm(norms, norm_type), norms
     return _across_ranks(norms, layout, norm_type), norms

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from precision_kit._checks import check_number
-from precision_kit._tensors import copy_, send
+from precision_kit._tensors import copy_, to_device
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.larc import params_with_gradients
 from precision_kit.clipping import clip_grad_norm_
@@ -255,7 +255,7 @@ class FusedNovoGrad(_ForeachOptimizer):
                 start = param.new_zeros(()) if group["init_zero"] else norms[index].to(param, copy=True)
                 self.state[param]["exp_avg_norm"] = start
         stored = [self.state[param]["exp_avg_norm"] for param in params]
-        earlier = torch.stack([send(norm, norms.device) for norm in stored]).double()
+        earlier = torch.stack([to_device(norm, norms.device) for norm in stored]).double()
         averages = (beta * earlier**power + (1 - beta) * norms**power) ** (1 / power)
         copy_(stored, averages.to(stored[0].dtype).unbind())
         return averages

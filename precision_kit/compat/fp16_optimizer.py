@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from precision_kit.amp.larc import without_larc
 from precision_kit.amp.loss import scaled_block
-from precision_kit.amp.optimizer import Stash, check_optimizer
-from precision_kit.amp.scalers import Scaler, dynamic_rule
+from precision_kit.amp.optimizer import ApexOptimizerState, check_optimizer
+from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.compat import pickled
 from precision_kit.optim.masters import masters_among, optimizer_params
@@ -32,7 +32,7 @@ def _dynamic_scaler(
         "backoff_factor": 1 / scale_factor,
         "growth_interval": scale_window,
     }
-    return Scaler(dynamic_rule(init_scale, min_loss_scale, ceiling, **rule))
+    return Scaler(dynamic_loss_scaler(init_scale, min_loss_scale, ceiling, **rule))
 
 
 class FP16_Optimizer:
@@ -62,9 +62,16 @@ class FP16_Optimizer:
         else:
             self.loss_scaler = Scaler(check_scale("static_loss_scale", static_loss_scale))
         self.optimizer, self.dynamic_loss_scale, self.overflow = init_optimizer, dynamic_loss_scale, False
-        owner = SimpleNamespace(loss_scalers=[self.loss_scaler], verbosity=int(verbose))
-        self._amp_stash = Stash(without_larc(init_optimizer), owner, None, use_masters=True)
+        self._attach(SimpleNamespace(loss_scalers=[self.loss_scaler], verbosity=int(verbose)))
         self._loss = torch.zeros((), device="cpu")
+
+    def _attach(self, owner: SimpleNamespace) -> None:
+        self._amp_stash = ApexOptimizerState(without_larc(self.optimizer), owner, None, use_masters=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copied or unpickled optimizer has its own `step` back, which would never update the model."""
+        vars(self).update(state)
+        self._attach(self._amp_stash._owner)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -96,12 +103,12 @@ class FP16_Optimizer:
 
     def update_master_grads(self) -> None:
         """Give the masters the true gradients, set `overflow`, and update the scale."""
-        stash = self._amp_stash
-        if stash.accumulation.is_scaled:
-            stash.overflowed = None  # The sum is checked as a whole, earlier passes included.
-            with scaled_block(self._loss, [stash], self.loss_scaler):
+        state = self._amp_stash
+        if state.accumulation.is_scaled:
+            state.overflowed = None  # The sum is checked as a whole, earlier passes included.
+            with scaled_block(self._loss, [state], self.loss_scaler):
                 pass
-            self.overflow = bool(stash.overflowed)
+            self.overflow = bool(state.overflowed)
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
         """Clip the true gradients and return their norm, or -1 after an overflow."""
@@ -152,5 +159,5 @@ class FP16_Optimizer:
         for masters, values in zip(own, saved, strict=True):
             for master, value in zip(masters, values, strict=True):
                 master.copy_(value.detach())
-        self._amp_stash.record.remember()
+        self._amp_stash.master_edits.accept_values()
         self.overflow = False

@@ -1,5 +1,6 @@
 """Mixed-precision training round any torch optimizer."""
 
+from precision_kit.optim import old_names  # noqa: F401
 from precision_kit.optim.amp_optimizer import AmpOptimizer
 from precision_kit.optim.overflow import NonFiniteGradientsError, OverflowReport
 from precision_kit.optim.scaler import LossScaler

@@ -312,7 +312,7 @@ class AmpOptimizer(Optimizer, Joinable):
         if not torch.compiler.is_compiling():
             self._find_weights()
             if torch.is_grad_enabled() and not self._stepper.passes.gradients.has_run:
-                self._engine.guard.remember()
+                self._engine.guard.snapshot()
         device_type = "cpu"
         for weight, mesh_device_type in self._weights:  # Not the CPU just because some are offloaded to it.
             device_type = mesh_device_type or weight.device.type

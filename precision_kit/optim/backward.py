@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from precision_kit._tensors import is_dtensor, local, outside_autocast, send
+from precision_kit._tensors import is_dtensor, local_shard, outside_autocast, to_device
 from precision_kit._torch_private import after_all_backward_callbacks, inside_reentrant_backward
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
 from precision_kit.optim.engine import StepEngine
-from precision_kit.optim.gradients import GradientState
+from precision_kit.optim.gradients import UnscaleAtStep
 from precision_kit.optim.masters import masters_among, optimizer_params
 from precision_kit.optim.scaler import LossScaler
 
@@ -65,7 +65,7 @@ class _ScaledLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.passes, ctx.others, ctx.loss = passes, others, _summed(loss)
         scale = passes.coming_scale(shared=bool(others))
-        return loss.clone() if scale is None else loss * send(scale, loss.device)
+        return loss.clone() if scale is None else loss * to_device(scale, loss.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -74,11 +74,11 @@ class _ScaledLoss(torch.autograd.Function):
             passes.begin_inside_backward(ours=True, shared=bool(ctx.others))
             passes.gradients.losses.append(ctx.loss)
         scale = ctx.passes.gradients.scale
-        return grad if scale is None else grad * send(scale, grad.device), None, None
+        return grad if scale is None else grad * to_device(scale, grad.device), None, None
 
 
 def _summed(loss: Tensor) -> Tensor:
-    return local(loss.detach()).sum(dtype=torch.float64)
+    return local_shard(loss.detach()).sum(dtype=torch.float64)
 
 
 def _widened(loss: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class BackwardPasses:
 
     def __init__(self, engine: StepEngine, scaler: LossScaler | None, in_pipeline: bool) -> None:
         self._engine, self.scaler, self._in_pipeline = engine, scaler, in_pipeline
-        self.gradients, self.scaled_a_loss = GradientState(in_pipeline), False
+        self.gradients, self.scaled_a_loss = UnscaleAtStep(in_pipeline), False
         self.in_backward = False
         self._open: weakref.ref[Any] | None = None  # Alive while a pass that began in a hook runs.
         self._listeners: dict[Tensor, RemovableHandle] = {}
@@ -145,7 +145,7 @@ class BackwardPasses:
         with outside_autocast(), self._pass(ours=True):
             self.gradients.losses.append(_summed(loss))
             if (scale := self.gradients.scale) is not None:
-                loss = _widened(loss) * send(scale, loss.device)
+                loss = _widened(loss) * to_device(scale, loss.device)
             self.in_backward = True
             try:
                 loss.backward(**kwargs)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from precision_kit._tensors import copy_, indices_by_kind, outside_autocast
+from precision_kit._tensors import copy_, indices_by_device_and_dtype, outside_autocast
 
 
 class BatchNormGuard:
@@ -17,7 +17,7 @@ class BatchNormGuard:
         modules = () if model is None else model.modules()
         self._layers = [module for module in modules if getattr(module, "track_running_stats", False)]
         self._last_finite: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        self.remember()
+        self.snapshot()
 
     def _statistics(self) -> list[tuple[Tensor, float]]:
         """Each statistic with its initial value. Through `.data`, since a live graph may have saved it."""
@@ -29,13 +29,14 @@ class BatchNormGuard:
         ]
 
     @outside_autocast()
-    def remember(self, repair: bool = False) -> None:
+    def snapshot(self, restore_nonfinite: bool = False) -> None:
+        """Record each finite element. With `restore_nonfinite`, the others get their last finite value."""
         statistics = self._statistics()
-        for kind, indices in indices_by_kind(buffer for buffer, _ in statistics).items():
+        for key, indices in indices_by_device_and_dtype(buffer for buffer, _ in statistics).items():
             buffers = [statistics[index][0] for index in indices]
-            now, last = torch.cat(buffers), self._last_finite.get(kind)
+            now, last = torch.cat(buffers), self._last_finite.get(key)
             if last is None or last.shape != now.shape:
-                last = self._last_finite[kind] = torch.cat([torch.full_like(*statistics[i]) for i in indices])
+                last = self._last_finite[key] = torch.cat([torch.full_like(*statistics[i]) for i in indices])
             torch.where(now.isfinite(), now, last, out=last)
-            if repair:
+            if restore_nonfinite:
                 copy_(buffers, last.split([len(buffer) for buffer in buffers]))

@@ -112,7 +112,7 @@ class StepEngine:
             self.params()
         master = self._masters.get(id(weight), weight)
         if master is not weight and self._versions[id(weight)] != version_of(weight):
-            masters.follow_weights([master])
+            masters.sync_masters_from_weights([master])
             self._versions[id(weight)] = version_of(weight)
         return master
 
@@ -146,7 +146,7 @@ class StepEngine:
     def call_method(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method that may move the masters, such as a schedule-free optimizer's `eval`."""
         wide = masters.masters_among(self.params())
-        masters.follow_weights(wide)
+        masters.sync_masters_from_weights(wide)
         with self.own_methods():
             result = own(*args, **kwargs)
         masters.write_weights(wide)
@@ -183,7 +183,7 @@ class StepEngine:
         """
         optimizer, params = self.optimizer, self.params()
         wide = masters.masters_among(params)
-        masters.follow_weights(wide)
+        masters.sync_masters_from_weights(wide)
         values = [param.detach().clone() for param in params]
         saved = copy.deepcopy(dict(optimizer.state), {id(param): param for param in params})
         losses = []
@@ -222,7 +222,7 @@ class StepEngine:
         for member in self.members:
             note_step_attempt(member)
         self.sums.clear()
-        self.guard.remember(repair=True)
+        self.guard.snapshot(restore_nonfinite=True)
         torch.clear_autocast_cache()  # An autocast block round the whole loop holds casts of the old weights.
         if self.skips.check_is_due:
             self.skips.raise_if_stuck(int(self.skips.in_a_row) if in_a_row is None else in_a_row, self.report)
@@ -246,4 +246,4 @@ class StepEngine:
         if scaler is not None and saved.scaler is not None:
             scaler.load_state_dict(saved.scaler)
         self.params()
-        self.guard.remember()
+        self.guard.snapshot()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import is_capturing, local, multiply_
+from precision_kit._tensors import is_capturing, local_shard, multiply_
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
@@ -15,7 +15,7 @@ from precision_kit.optim.masters import collect_gradients, masters_among
 from precision_kit.optim.scaler import LossScaler
 
 
-class GradientState:
+class UnscaleAtStep:
     """Tracks one accumulation: the backward passes between two steps.
 
     Autograd always sums scaled gradients on the model's weights. Once `unscaled`, the true gradients
@@ -66,7 +66,7 @@ class GradientState:
         weight = weight_of(param)
         return id(weight) in self._marked and (weight.grad is None or not marks.has_mark(weight.grad))
 
-    def holders(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+    def grad_owners(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         """The tensors whose `.grad` counts. Those gradients carry `carried_scale`."""
         return params if self.unscaled else [weight_of(p) if p.requires_grad else p for p in params]
 
@@ -186,7 +186,7 @@ class GradientState:
 
         They are zeroed, not dropped, because a CUDA graph of the backward pass writes to these tensors.
         """
-        if used := [local(grad) for grad in weight_gradients(masters_among(params))]:
+        if used := [local_shard(grad) for grad in weight_gradients(masters_among(params))]:
             torch._foreach_zero_(used)
         marks.mark(weight_gradients(params))
         self.reset()

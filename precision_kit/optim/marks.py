@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from precision_kit._tensors import is_capturing, local
+from precision_kit._tensors import is_capturing, local_shard
 from precision_kit._torch_private import not_compiled, step_hooks, version_of
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.norms import tensor_norms
@@ -108,7 +108,7 @@ def warn_if_scaled(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @torch.no_grad()
 def _versions(param: Tensor) -> tuple[int, ...]:
     """Return numbers that change when the gradient does. FSDP2 writes only to its local shard."""
-    return () if (grad := param.grad) is None else (id(grad), version_of(grad), version_of(local(grad)))
+    return () if (grad := param.grad) is None else (id(grad), version_of(grad), version_of(local_shard(grad)))
 
 
 @contextlib.contextmanager

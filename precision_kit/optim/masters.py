@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._tensors import HALF_DTYPES, copy_, local, settled_gradient, take_changes_
+from precision_kit._tensors import HALF_DTYPES, copy_, local_shard, redistributed_grad, take_changes_
 from precision_kit.clipping.parameters import link_master, weight_of
 from precision_kit.optim import substitution
 
@@ -67,7 +67,7 @@ def check_weights(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) 
                 f"master of shape {tuple(param.shape)} cannot hold. Build the optimizer after resizing or "
                 "casting the model."
             )
-        values = local(weight)
+        values = local_shard(weight)
         if values.layout == torch.strided and values.numel() and (start := values.data_ptr()):
             spans.append((start, start + (values.nbytes if values.is_contiguous() else 1), index))
     for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
@@ -96,7 +96,7 @@ def follow_devices(masters: Sequence[Tensor]) -> None:
             master.data = master.data.to(device)
 
 
-def follow_weights(masters: Sequence[Tensor]) -> None:
+def sync_masters_from_weights(masters: Sequence[Tensor]) -> None:
     """Bring edits of the weights into their masters.
 
     Wherever a weight differs from its master rounded to the weight's dtype, the master takes the weight's
@@ -114,7 +114,7 @@ def collect_gradients(masters: Sequence[Tensor]) -> None:
     """Set each master's gradient to an fp32 copy of its weight's. A frozen master gets none."""
     targets, sources = [], []
     for master in masters:
-        grad = settled_gradient(weight_of(master)) if master.requires_grad else None
+        grad = redistributed_grad(weight_of(master)) if master.requires_grad else None
         if grad is None or grad.layout != torch.strided:
             master.grad = None if grad is None else grad.to(torch.float32, copy=True)
         else:

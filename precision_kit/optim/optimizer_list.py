@@ -85,7 +85,7 @@ class OptimizerList(Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        for optimizer, own in zip(self.optimizers, self._share_out(groups), strict=True):
+        for optimizer, own in zip(self.optimizers, self._assign_params(groups), strict=True):
             optimizer.param_groups = own
 
     @property
@@ -98,7 +98,7 @@ class OptimizerList(Optimizer):
         first, *others = (optimizer.defaults for optimizer in self.optimizers)
         return {name: value for name, value in first.items() if all(name in other for other in others)}
 
-    def _share_out(self, groups: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    def _assign_params(self, groups: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
         ours, theirs = ([len(group["params"]) for group in each] for each in (self.param_groups, groups))
         if ours != theirs:
             raise ValueError(
@@ -150,7 +150,9 @@ class OptimizerList(Optimizer):
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         rests = state_dict.get(_REST) or [{}] * len(self.optimizers)
-        shares = list(zip(self.optimizers, self._share_out(state_dict["param_groups"]), rests, strict=True))
+        shares = list(
+            zip(self.optimizers, self._assign_params(state_dict["param_groups"]), rests, strict=True)
+        )
         for optimizer, groups, _ in shares:
             self._check_order(optimizer, groups)
         for optimizer, groups, rest in shares:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import is_capturing, send
+from precision_kit._tensors import is_capturing, to_device
 
 # The count is read on a fixed cadence, so that all ranks raise on the same step.
 _SKIP_LIMIT = 50
@@ -97,7 +97,7 @@ class SkipRecord:
         head = norms.new_zeros(2)
         head[0].add_(1.0 if scale is None else scale)
         if losses:
-            head[1].add_(torch.stack([send(loss, device) for loss in losses]).sum(dtype=torch.float64))
+            head[1].add_(torch.stack([to_device(loss, device) for loss in losses]).sum(dtype=torch.float64))
         torch.where(overflowed, torch.cat([head, norms]), self._evidence, out=self._evidence)
 
     def count(self, skipped: Tensor) -> None:

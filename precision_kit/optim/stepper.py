@@ -153,7 +153,7 @@ class Stepper:
     @outside_autocast()
     def _measure(self, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
         """The true total norm, and each gradient's norm as it is stored."""
-        total, norms = measure_gradients(self._gradients.holders(params), layout, 2.0, params[0].device)
+        total, norms = measure_gradients(self._gradients.grad_owners(params), layout, 2.0, params[0].device)
         if (scale := self._gradients.carried_scale) is not None:
             total = total / scale
         return total.to(norm_dtype(params)), norms
@@ -197,7 +197,7 @@ class Stepper:
         engine, scaler, layout = self._engine, self.passes.scaler, self.layout(params)
         self._check_stages()
         self._gradients.check(params, scaler)
-        if not layout.spans_ranks and not gradients_of(self._gradients.holders(params)):
+        if not layout.spans_ranks and not gradients_of(self._gradients.grad_owners(params)):
             engine.skips.in_a_row.zero_()
             self.grad_norm.zero_()
             return 0

@@ -17,7 +17,7 @@ from precision_kit._tensors import (
     copy_,
     is_capturing,
     is_dtensor,
-    local,
+    local_shard,
     multiply_,
     take_changes_,
 )
@@ -101,8 +101,8 @@ class Fp32Sums:
         for weight in weights:
             if weight.grad is None:  # Another rank may have one, which an average will bring here.
                 self._totals[weight] = torch.zeros_like(weight, dtype=torch.float32)
-            elif weight not in totals or totals[weight].shape != local(weight.grad).shape:
-                self._totals[weight] = torch.empty_like(local(weight.grad), dtype=torch.float32)
+            elif weight not in totals or totals[weight].shape != local_shard(weight.grad).shape:
+                self._totals[weight] = torch.empty_like(local_shard(weight.grad), dtype=torch.float32)
                 fresh.append(weight)
             else:
                 self._totals[weight] = totals[weight]
@@ -195,7 +195,7 @@ class Fp32Sums:
             if weight.grad is None:
                 weight.grad = earlier
             elif weight.grad.placements == earlier.placements:  # type: ignore[attr-defined]
-                self._totals[weight].add_(local(weight.grad))
+                self._totals[weight].add_(local_shard(weight.grad))
                 summed.append(weight)
             else:  # One is a partial sum, and the other was redistributed for a norm.
                 weight.grad = weight.grad + earlier

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_kit._tensors import HALF_DTYPES, is_capturing, local, multiply_
+from precision_kit._tensors import HALF_DTYPES, is_capturing, local_shard, multiply_
 from precision_kit._torch_private import step_hooks
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.kernels import adam
@@ -53,7 +53,7 @@ class Update(Protocol):
 
 def _prepare_masters(job: Job, params: Sequence[Tensor]) -> list[Tensor]:
     wide = masters.masters_among(params)
-    masters.follow_weights(wide)
+    masters.sync_masters_from_weights(wide)
     if not job.collected:
         masters.collect_gradients(wide)
     return wide
@@ -165,7 +165,7 @@ class TritonAdamUpdate(FusedUpdate):
         moments = state["exp_avg"], state["exp_avg_sq"], state["max_exp_avg_sq" if amsgrad else "exp_avg_sq"]
         row = adam.Row(grad, weight, param, *moments, state["step"])
         if type(param) is not Tensor:
-            row = adam.Row._make(map(local, row))
+            row = adam.Row._make(map(local_shard, row))
         return row if row.fits() else None
 
 

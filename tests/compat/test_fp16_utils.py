@@ -1,3 +1,4 @@
+import copy
 import io
 import math
 import sys
@@ -11,6 +12,7 @@ from precision_kit import amp, compat
 from precision_kit.compat import fp16_utils
 from precision_kit.compat.fp16_optimizer import FP16_Optimizer
 from tests.amp.toys import Weight, batch, masters, network
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -134,3 +136,17 @@ def test_masters_by_hand(flat):
     fp16_utils.master_params_to_model_params(params, copies, flat)
     assert model.weight.tolist() == [[0.75, 0.5]] and fp16_utils.to_python_float(model.bias) == 0.875
     assert {copy.dtype for copy in copies} == {torch.float32}
+
+
+@pytest.mark.parametrize("duplicate", [lambda pair: pair, copy.deepcopy], ids=["loaded", "copied"])
+def test_a_whole_optimizer_that_release_0_1_pickled_trains_on(duplicate):
+    pickled = torch.load(ROOT / "tests/data/fp16-optimizer-0.1.0-pickle.pt", weights_only=False)
+    model, optimizer = duplicate(pickled)
+    assert optimizer.loss_scale == 128 and model.weight.tolist() == [[1, 1]]
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.backward(model(torch.ones(2).half()).sum())
+        optimizer.step()
+    # With gradients of 1 and a momentum of 0.5, the three steps are 1, 1.5 and 1.75 times the learning rate.
+    (master,) = optimizer.param_groups[0]["params"]
+    assert master.tolist() == [[1 - 4.25 * 2**-13] * 2] and model.weight.tolist() == [[1 - 2**-11] * 2]
