@@ -20,7 +20,7 @@ from precision_kit.checkpoint.encoding import encode
 from precision_kit.clipping.experts import ExpertMark, expert_marks, module_mark
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.distributed import get_rank, get_world_size
-from precision_kit.optim import AmpOptimizer
+from precision_kit.optim.amp_optimizer import expert_group_of
 from precision_kit.optim.masters import optimizer_params
 from precision_kit.rng import get_rng_state
 
@@ -121,7 +121,7 @@ def expert_positions(names: ModelNames, optimizer: Any) -> Experts:
     for prefix, module in names.model.named_modules(remove_duplicate=False):
         for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):
             marked[names.clean(name)] = buffer, module_mark(module)
-    group = optimizer.__getstate__()["_expert_group"] if isinstance(optimizer, AmpOptimizer) else None
+    group = expert_group_of(optimizer)
     positions = {name: _position(tensor, mark, group) for name, (tensor, mark) in marked.items() if mark}
     return {name: position for name, position in positions.items() if position}
 

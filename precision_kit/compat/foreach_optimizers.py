@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from precision_kit._checks import check_number
 from precision_kit._tensors import copy_, to_device
@@ -20,9 +20,10 @@ from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.clipping.norms import tensor_norms
 from precision_kit.compat.optimizer_steps import (
+    ApexZeroGrad,
+    Fp32State,
     complete_groups,
     evaluate,
-    in_fp32,
     params_to_clip,
     updating_in_fp32,
 )
@@ -45,12 +46,11 @@ def _update_first_moments(group: Group, moments: list[Tensor], grads: list[Tenso
     torch._foreach_add_(moments, grads, alpha=1 - beta if group["grad_averaging"] else 1)
 
 
-class _ForeachOptimizer(Optimizer):
+class _ForeachOptimizer(ApexZeroGrad, Fp32State):
     """Runs `_update` on the parameters that have gradients, in fp32 or wider, and never edits a gradient."""
 
     # The settings that apex kept on the optimizer and not in its groups. A copy or a pickle needs them.
     _attributes: ClassVar[tuple[str, ...]]
-    set_grad_none: bool
 
     def __init__(self, params: ParamsT, defaults: Group, amsgrad: bool = False) -> None:
         if amsgrad:
@@ -75,13 +75,6 @@ class _ForeachOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self._check_settings({**self.defaults, **param_group})
         super().add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with in_fp32(self, optimizer_params(self)):
-            super().load_state_dict(state_dict)
 
     def _moments(self, params: list[Tensor], name: str) -> list[Tensor]:
         """Return each parameter's state of this name, which starts as zeros."""

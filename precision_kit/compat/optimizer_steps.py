@@ -66,3 +66,20 @@ def updating_in_fp32(optimizer: Optimizer) -> Iterator[None]:
             copy.grad = torch.empty_like(copy).copy_(cast(Tensor, param.grad).detach())
         yield
         copy_(list(copies), list(copies.values()))
+
+
+class ApexZeroGrad(Optimizer):
+    """A mixin for apex's `zero_grad`, whose default is the constructor's argument `set_grad_none`."""
+
+    set_grad_none: bool
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+
+class Fp32State(Optimizer):
+    """A mixin that loads the state of half parameters in fp32. torch would cast it to their dtype."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with in_fp32(self, optimizer_params(self)):
+            super().load_state_dict(state_dict)

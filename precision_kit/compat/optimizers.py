@@ -12,13 +12,13 @@ from precision_kit._torch_private import step_without_hooks
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.compat.optimizer_steps import (
+    ApexZeroGrad,
+    Fp32State,
     complete_groups,
     evaluate,
-    in_fp32,
     params_to_clip,
     updating_in_fp32,
 )
-from precision_kit.optim.masters import optimizer_params
 
 # What apex had when it was built without its extensions. Scripts import it, and seldom call it.
 multi_tensor_applier = SimpleNamespace(available=False)
@@ -27,7 +27,7 @@ multi_tensor_applier = SimpleNamespace(available=False)
 _LONG_AGO = 2.0**30
 
 
-class FusedAdam(torch.optim.Adam):
+class FusedAdam(ApexZeroGrad, Fp32State, torch.optim.Adam):
     """torch's fused Adam with apex's arguments: AdamW by default, and no weight decay unless asked.
 
     Args:
@@ -90,13 +90,6 @@ class FusedAdam(torch.optim.Adam):
                     moments["step"] = float(group["step"])
         super().__setstate__(state)
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with in_fp32(self, optimizer_params(self)):
-            super().load_state_dict(state_dict)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = evaluate(closure)
         with updating_in_fp32(self):
@@ -121,7 +114,7 @@ class FusedAdam(torch.optim.Adam):
                     self.state[param].update({name: torch.zeros_like(param) for name in names}, step=step)
 
 
-class FusedSGD(torch.optim.SGD):
+class FusedSGD(ApexZeroGrad, torch.optim.SGD):
     """torch's SGD with apex's arguments. `materialize_master_grads` only saved memory, and is ignored."""
 
     set_grad_none = False
@@ -151,9 +144,6 @@ class FusedSGD(torch.optim.SGD):
         if "lr" not in param_group and math.isnan(self.defaults["lr"]):
             raise ValueError("FusedSGD has no default learning rate: pass lr=, or give each group its own.")
         super().add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]

@@ -25,7 +25,7 @@ from precision_kit.optim.masters import optimizer_params
 from precision_kit.optim.optimizer_list import OptimizerList
 from precision_kit.optim.overflow import OverflowReport
 from precision_kit.optim.scaler import LossScaler, make_scaler
-from precision_kit.optim.stepper import Stepper
+from precision_kit.optim.stepper import LayoutOptions, Stepper
 
 
 def _shared(name: str) -> Any:
@@ -165,7 +165,9 @@ class AmpOptimizer(Optimizer, Joinable):
         arguments = map(state.pop, ("optimizer", "_model", "_use_masters", "_guard"))
         engine = self._engine = StepEngine(*arguments)
         engine.skips = state.pop("_skips", engine.skips)
-        layout_options = state.pop("_experts"), state.pop("_expert_group"), state.pop("_stage_group", None)
+        layout_options = LayoutOptions(
+            state.pop("_experts"), state.pop("_expert_group"), state.pop("_stage_group", None)
+        )
         self._stepper = Stepper(engine, state.pop("scaler"), state.pop("_max_grad_norm"), layout_options)
         self._stepper.grad_norm = state.pop("_grad_norm", self._stepper.grad_norm)
         self.dtype: torch.dtype = state.pop("dtype")
@@ -472,3 +474,8 @@ class AmpOptimizer(Optimizer, Joinable):
     @property
     def join_process_group(self) -> Any:
         return getattr(self._engine.model, "join_process_group", dist.group.WORLD)
+
+
+def expert_group_of(optimizer: object) -> "dist.ProcessGroup | None":
+    """The `expert_group` that an `AmpOptimizer` was given. Any other optimizer has none."""
+    return optimizer._stepper.layout_options.expert_group if isinstance(optimizer, AmpOptimizer) else None

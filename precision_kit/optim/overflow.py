@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from precision_kit._files import format_names
 from precision_kit._tensors import is_capturing, to_device
 
 # The count is read on a fixed cadence, so that all ranks raise on the same step.
@@ -43,9 +44,7 @@ class OverflowReport:
     def __str__(self) -> str:
         if self.loss_scale is None:
             return "No step has been skipped."
-        names = ", ".join(self.parameters[:8])
-        if len(self.parameters) > 8:
-            names += f" and {len(self.parameters) - 8} more"
+        names = format_names(self.parameters, 8)
         where = f"Gradients were not finite in {names}." if names else "This rank's gradients were finite."
         if not self.loss_was_finite:
             why = (

@@ -1,7 +1,7 @@
 """`AmpOptimizer`'s step: one read of the gradients gives the overflow flag and the divisor for the engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,22 +23,26 @@ from precision_kit.optim.marks import gradients_of
 from precision_kit.optim.scaler import LossScaler
 
 
-class Stepper:
-    """Drives the engine, whether a call comes to `AmpOptimizer` or straight to a wrapped optimizer.
+class LayoutOptions(NamedTuple):
+    """The arguments of `AmpOptimizer` that say how the parameters are spread over the ranks."""
 
-    Args:
-        layout_options: `experts`, `expert_group` and `stage_group`.
-    """
+    experts: str
+    expert_group: "dist.ProcessGroup | None"
+    stage_group: "dist.ProcessGroup | None"
+
+
+class Stepper:
+    """Drives the engine, whether a call comes to `AmpOptimizer` or straight to a wrapped optimizer."""
 
     def __init__(
         self,
         engine: StepEngine,
         scaler: LossScaler | None,
         max_grad_norm: float | None,
-        layout_options: "tuple[str, dist.ProcessGroup | None, dist.ProcessGroup | None]",
+        layout_options: LayoutOptions,
     ) -> None:
         self._engine, self.max_grad_norm, self.layout_options = engine, max_grad_norm, layout_options
-        self.passes = BackwardPasses(engine, scaler, in_pipeline=layout_options[2] is not None)
+        self.passes = BackwardPasses(engine, scaler, in_pipeline=layout_options.stage_group is not None)
         self._gradients, self._stages_checked = self.passes.gradients, False
         params = engine.params()
         self.grad_norm = torch.zeros((), dtype=norm_dtype(params), device=params[0].device)
@@ -182,9 +186,9 @@ class Stepper:
 
     def _check_stages(self) -> None:
         """In a pipeline's first step, raise unless some stage has scaled the loss. One stage cannot tell."""
-        if self.passes.scaler is None or self.layout_options[2] is None or self._stages_checked:
+        if self.passes.scaler is None or self.layout_options.stage_group is None or self._stages_checked:
             return
-        if not any(all_gather(self.passes.scaled_a_loss, self.layout_options[2])):
+        if not any(all_gather(self.passes.scaled_a_loss, self.layout_options.stage_group)):
             raise RuntimeError(
                 "No stage of the pipeline has scaled its loss, so the gradients do not carry the loss scale. "
                 "Have the loss function return optimizer.scale(loss)."
