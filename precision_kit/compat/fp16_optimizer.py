@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from precision_kit.amp.larc import without_larc
 from precision_kit.amp.loss import scaled_block
-from precision_kit.amp.optimizer import ApexOptimizerState, check_optimizer
+from precision_kit.amp.optimizer import ApexOptimizerState, apex_state_of, check_optimizer
 from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.compat import pickled
@@ -71,7 +71,8 @@ class FP16_Optimizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copied or unpickled optimizer has its own `step` back, which would never update the model."""
         vars(self).update(state)
-        self._attach(self._amp_stash._owner)
+        if apex_state_of(without_larc(self.optimizer)) is None:  # A shallow copy shares the optimizer.
+            self._attach(self._amp_stash._owner)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

@@ -138,7 +138,11 @@ def test_masters_by_hand(flat):
     assert {copy.dtype for copy in copies} == {torch.float32}
 
 
-@pytest.mark.parametrize("duplicate", [lambda pair: pair, copy.deepcopy], ids=["loaded", "copied"])
+@pytest.mark.parametrize(
+    "duplicate",
+    [tuple, copy.deepcopy, lambda pair: (pair[0], copy.copy(pair[1]))],
+    ids=["loaded", "deep", "shallow"],
+)
 def test_a_whole_optimizer_that_release_0_1_pickled_trains_on(duplicate):
     pickled = torch.load(ROOT / "tests/data/fp16-optimizer-0.1.0-pickle.pt", weights_only=False)
     model, optimizer = duplicate(pickled)
