@@ -5,6 +5,7 @@ import copy
 import pickle
 
 import accelerate
+import huggingface_hub.constants
 import peft
 import pytest
 import timm
@@ -237,12 +238,10 @@ def test_adapters_and_wrapped_heads_stay_in_float():
     assert len(report.converted) == 14 and set(report.skipped.values()) == {"LoRA adapter", "output head"}
 
 
+@pytest.mark.skipif(huggingface_hub.constants.HF_HUB_OFFLINE, reason="HF_HUB_OFFLINE is set")
 def test_distilgpt2_is_four_times_closer_to_fp32_than_with_plain_row_scales():
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     from pydoc_data.topics import topics
 
     tokens = torch.tensor([tokenizer(" ".join(topics["execmodel"].split())[:2000]).input_ids[:256]])

@@ -2,6 +2,7 @@
 
 import json
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -41,6 +42,18 @@ def stored_choices():
     return [json.loads(path.read_text())["choice"] for path in tuning.cache_directory().rglob("*.json")]
 
 
+def launches_of(run, module, name):
+    """How often `run()` calls this launcher. A check or a trial is one more call."""
+    with mock.patch.object(module, name, wraps=getattr(module, name)) as launcher:
+        run()
+    return launcher.call_count
+
+
+def candidates():
+    """The names of the tiles that are timed for `multiply`, in order."""
+    return [str(tile) for tile in tiles.gemm_candidates(90, 2, 32, 32, 64, False)]
+
+
 def corrupt(monkeypatch, module, name, when=lambda **kwargs: True):
     original = getattr(module, name)
 
@@ -59,7 +72,7 @@ def test_a_bucket_is_tuned_once_and_the_next_process_reads_the_choice(gpu):
     codes, scale = torch.ones(21, 64, dtype=torch.int8, device=gpu.device), torch.ones(21, device=gpu.device)
     backend.matmul(codes, scale, codes, scale, scale, torch.float16)
     assert torch.equal(torch.get_rng_state(), rng)
-    assert stored_choices() == ["plain 64x64x128 w4 s4"] and gpu.timed == 3
+    assert stored_choices() == [candidates()[1]] and gpu.timed == 3
     multiply(backend, gpu.device, m=31)
     multiply(gpu.backend(auto=True), gpu.device)
     assert gpu.timed == 3
@@ -72,7 +85,7 @@ def test_cublaslt_competes_under_auto_alone(gpu):
     multiply(gpu.backend(auto=True), gpu.device)
     assert stored_choices() == ["cuBLASLt"]
     multiply(gpu.backend(auto=False), gpu.device)
-    assert gpu.timed == 5 and sorted(stored_choices()) == ["cuBLASLt", "plain 16x32x256 w2 s5"]
+    assert gpu.timed == 5 and sorted(stored_choices()) == ["cuBLASLt", candidates()[0]]
 
 
 def test_cublaslt_finishes_a_sum_past_int32(gpu):
@@ -83,10 +96,10 @@ def test_cublaslt_finishes_a_sum_past_int32(gpu):
 
 
 def test_a_wrong_tile_is_dropped(gpu, monkeypatch):
-    corrupt(monkeypatch, gpu.gemm, "matmul", lambda tile: tile.block_m == 16)
-    with pytest.warns(RuntimeWarning, match="16x32x256.*1 of 420 products differ"):
+    corrupt(monkeypatch, gpu.gemm, "matmul", lambda tile: str(tile) == candidates()[0])
+    with pytest.warns(RuntimeWarning, match=f"{candidates()[0]}.*1 of 420 products differ"):
         multiply(gpu.backend(auto=False), gpu.device)
-    assert stored_choices() == ["plain 64x64x128 w4 s4"]
+    assert stored_choices() == [candidates()[1]]
 
 
 def test_when_no_triton_product_is_right(gpu, monkeypatch):
@@ -117,10 +130,8 @@ def test_a_quantizer_is_checked_once(gpu, monkeypatch, kernel):
         torch.testing.assert_close(getattr(backend, op)(*arguments), getattr(reference, op)(*arguments))
 
     backend = gpu.backend(auto=False)
-    run(backend)
-    with monkeypatch.context() as patch:
-        patch.delattr(tuning, "verdict_of")
-        run(backend)
+    first, second = (launches_of(lambda: run(backend), getattr(gpu, module), op) for _ in range(2))
+    assert first > second == 1
 
     def quickly(launcher, *arguments, **options):
         arguments = (*arguments[:2], False) if kernel == "one_pass.quantize" else arguments
@@ -187,20 +198,24 @@ def test_only_the_kernels_own_compile_error_is_a_verdict(gpu, monkeypatch, error
     monkeypatch.setattr(gpu.launcher, "compile_for", compile_for)
     with pytest.warns(RuntimeWarning, match="failed its check" if is_verdict else "could not be tried"):
         multiply(gpu.backend(auto=False), gpu.device)
-    assert stored_choices() == ["plain 64x64x128 w4 s4"] * is_verdict
+    assert stored_choices() == [candidates()[1]] * is_verdict
 
 
 def test_nothing_is_checked_or_tuned_during_graph_capture(gpu, monkeypatch):
     backend, x = gpu.backend(auto=True), torch.randn(5, 70, device=gpu.device)
+
+    def quantize():
+        oracle.assert_quantized(*backend.quantize(x, True, False), x, True)
+
     with monkeypatch.context() as patch:
         for module in ("backend", "gemm_choice"):
             patch.setattr(f"precision_kit.kernels.triton.{module}.is_capturing", lambda device: True)
-        patch.delattr(tuning.Retries, "attempt")
-        multiply(backend, gpu.device)
-        oracle.assert_quantized(*backend.quantize(x, True, False), x, True)
+        assert launches_of(lambda: multiply(backend, gpu.device), gpu.gemm, "matmul") == 1
+        assert launches_of(quantize, gpu.one_pass, "quantize") == 1
     assert gpu.timed == 0
     multiply(backend, gpu.device)
-    assert gpu.timed == len(tiles.gemm_candidates(90, 2, 32, 32, 64, False)) + 1
+    assert gpu.timed == len(candidates()) + 1
+    assert launches_of(quantize, gpu.one_pass, "quantize") > 1
 
 
 @pytest.mark.parametrize(
@@ -228,10 +243,8 @@ def test_a_grouped_kernel_is_checked_once(gpu, monkeypatch, op, kernel):
         torch.testing.assert_close(getattr(backend, op)(*arguments), plain(*arguments))
 
     backend = gpu.backend(auto=False)
-    run(backend)
-    with monkeypatch.context() as patch:
-        patch.delattr(tuning, "verdict_of")
-        run(backend)
+    first, second = (launches_of(lambda: run(backend), grouped, kernel) for _ in range(2))
+    assert first > second == 1
 
     monkeypatch.setattr(grouped, kernel, lambda launcher, *arguments, **tile: plain(*arguments))
     corrupt(monkeypatch, grouped, kernel)

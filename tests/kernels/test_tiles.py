@@ -69,29 +69,43 @@ def test_every_block_of_the_largest_tile_finds_its_row(triton_device, row_blocks
 
 
 @pytest.mark.parametrize("arch", [*tiles.SHARED_MEMORY, 87, 103, 121])
-def test_every_shape_has_a_tile(arch):
+def test_every_shape_has_a_tile_and_every_tile_a_shape(arch):
     offered = set()
-    for m, n, k, long in itertools.product((16, 32, 64, 128, 4096), (16, 16384), (64, 16384), (False, True)):
+    for m, n, k, long in itertools.product(
+        (1, 16, 32, 64, 128, 4096), (16, 16384), (64, 16384), (False, True)
+    ):
         candidates = tiles.gemm_candidates(arch, 100, m, n, k, long)
-        assert candidates and candidates[0].block_m <= max(m, 128 if m > 64 else 16)
-        assert (
-            all(tile.schedule == "split" for tile in candidates)
-            if long
-            else candidates[0].schedule == "plain"
-        )
+        assert candidates and candidates[0].block_m <= max(m, 16)  # The default computes few rows in vain.
+        assert not long or all(tile.schedule == "split" for tile in candidates)  # Others would overflow.
         offered.update(candidates)
     assert offered == set(tiles.gemm_tiles(arch))
     assert len(set(map(str, offered))) == len(offered)  # Tuning knows them by name.
-    assert any(tile.schedule == "tma" for tile in offered) == (
-        arch in (90, 100) or (arch == 120 and tiles.triton_version() >= (3, 7))
-    )
 
 
-def test_rows_take_the_smallest_tile_that_they_fill():
-    def blocks(length, dtype=torch.bfloat16):
-        tile = tiles.row_tile(90, dtype, length // 64)
-        return tile and tile.blocks
+@pytest.mark.parametrize(
+    ("arch", "kilobytes"), [(80, 163), (86, 99), (87, 163), (89, 99), (90, 227), (100, 227), (121, 99)]
+)
+def test_tiles_ask_only_for_what_the_card_has(arch, kilobytes):
+    """The limits are those of a block's shared memory in the CUDA programming guide."""
+    for tile in tiles.gemm_tiles(arch):
+        buffers = tile.stages if arch in (90, 100) else tile.stages - 1  # Otherwise one is in registers.
+        assert buffers * (tile.block_m + tile.block_n) * tile.block_k <= kilobytes << 10, tile
+        assert tile.schedule != "tma" or arch >= 90
+        assert tile.schedule != "gluon" or arch == 90
 
-    lengths = 64, 768, 2560, 4096, 5120, 14336, 28672, 50304
-    assert list(map(blocks, lengths)) == [64, 64, 128, 64, 256, 256, 512, None]
-    assert blocks(14336, torch.float32) == 256 and blocks(28672, torch.float32) is None
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("arch", tiles.SHARED_MEMORY)
+def test_a_row_gets_a_tile_that_holds_it_and_wastes_little(arch, dtype):
+    shipped = tiles.row_tiles(arch, dtype)
+
+    def used(tile, row_blocks):
+        return min(tile.blocks // row_blocks, tile.rows) * row_blocks / tile.blocks
+
+    for row_blocks in range(1, 600):
+        tile = tiles.row_tile(arch, dtype, row_blocks)
+        holding = [each for each in shipped if each.blocks >= row_blocks]
+        assert tile in (holding or [None])
+        assert not holding or used(tile, row_blocks) >= used(holding[0], row_blocks)
+    for width in (512, 768, 1024, 2048, 2560, 3072, 4096, 8192):  # Of well-known models.
+        assert used(tiles.row_tile(arch, dtype, width // 64), width // 64) >= 0.75
