@@ -57,14 +57,14 @@ def test_no_other_module_uses_a_private_name_unless_it_is_listed():
         optimizer,
     )
     names = {name for owner in owners for name in dir(owner) if re.fullmatch("_(?!foreach).*[^_]_?", name)}
-    own = {"_check"}  # An attribute of ours that happens to be one of torch's too.
+    names.discard("_check")  # An attribute of ours that happens to be one of torch's too.
     found = {
         (path, name)
         for path, source in SOURCES.items()
         if not path.startswith(("_torch_private.py", "kernels/", "integrations/"))
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Attribute | ast.Constant)
-        and (name := node.attr if isinstance(node, ast.Attribute) else node.value) in names - own
+        and (name := node.attr if isinstance(node, ast.Attribute) else node.value) in names
         and not path.startswith(USED_DIRECTLY.get(name, ()))
     }
     assert "_version" in names and not found
