@@ -15,9 +15,9 @@ from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import apply_registrations
 from precision_kit.amp.larc import without_larc
 from precision_kit.amp.model import add_casts, cast_weights, is_initialized
-from precision_kit.amp.optimizer import Stash, check_optimizer
+from precision_kit.amp.optimizer import ApexOptimizerState, check_optimizer
 from precision_kit.amp.options import Options, UsageError, choose_options, parse_dtype, parse_flag
-from precision_kit.amp.scalers import Scaler, dynamic_rule
+from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
 from precision_kit.amp.state import _amp_state
 
 logger = logging.getLogger("precision_kit.amp")
@@ -71,22 +71,37 @@ def initialize(
     Args:
         models: An fp32 module, or a list of them.
         optimizers: An optimizer, a list of them, or None for inference. Each may be inside a `LARC`.
-        enabled: False changes nothing, and makes `scale_loss` yield the loss itself.
-        opt_level: "O0" is fp32, "O1" autocast, "O2" half weights with fp32 masters, "O3" half throughout.
-            Each of the next five arguments overrides the level's choice, unless it is None.
-        cast_model_type: The dtype of the weights and inputs. At O1, bfloat16 sets autocast's dtype.
+        enabled: If False, nothing is changed, and `scale_loss` yields the loss itself.
+        opt_level: "O0" trains in fp32. "O1" keeps fp32 weights and runs the model under autocast. "O2" casts
+            the weights to fp16, and has the optimizers update fp32 copies of them, called *masters*. "O3" is
+            fp16 throughout. Each of the next five arguments overrides the level's choice, unless it is None.
+        cast_model_type: The dtype of the weights and inputs. At O1, bfloat16 sets autocast's dtype instead.
         patch_torch_functions: Whether O1 uses autocast. torch itself is never patched.
         keep_batchnorm_fp32: Leave BatchNorm layers in fp32.
-        master_weights: Have the optimizers update fp32 copies of half weights.
+        master_weights: Give fp16 and bf16 weights fp32 masters.
         loss_scale: "dynamic", or a number for a static scale.
         cast_model_outputs: The dtype of the models' outputs, in place of fp32.
-        num_losses: How many independent scales `scale_loss` can choose from with `loss_id`.
+        num_losses: How many independent loss scales `scale_loss` can choose from with `loss_id`.
         verbosity: 0 logs nothing. Otherwise each skipped step is logged as a warning.
-        min_loss_scale: The floor of a dynamic scale, by default 2**-14.
-        max_loss_scale: Its ceiling.
+        min_loss_scale: The lowest that a dynamic scale may become. By default it is 2**-14.
+        max_loss_scale: The highest that it may become.
 
     Returns:
         `models, optimizers` as they were given, or `models` alone if there are no optimizers.
+
+    Raises:
+        RuntimeError: If the options conflict, a model is not fp32 or is already inside DDP, or an optimizer
+            already handles mixed precision. The error is a `ValueError` too.
+
+    Example:
+        >>> from precision_kit import amp
+        >>> model = nn.Linear(4, 1)
+        >>> model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), opt_level="O2")
+        >>> with amp.scale_loss(model(torch.ones(4)) / 8, optimizer) as scaled_loss:
+        ...     scaled_loss.backward()
+        >>> model.weight.dtype, next(amp.master_params(optimizer)).grad
+        (torch.float16, tensor([[0.1250, 0.1250, 0.1250, 0.1250]]))
+        >>> optimizer.step()
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled or not parse_flag("enabled", enabled):
@@ -106,7 +121,9 @@ def initialize(
     check_number("num_losses", num_losses, lambda x: x >= 1 and x % 1 == 0, "a whole number of at least 1")
     verbosity, scale = int(verbosity), options.loss_scale
     scalers = [
-        Scaler(dynamic_rule(2.0**16, min_loss_scale, max_loss_scale) if isinstance(scale, str) else scale)
+        Scaler(
+            dynamic_loss_scaler(2.0**16, min_loss_scale, max_loss_scale) if isinstance(scale, str) else scale
+        )
         for _ in range(int(num_losses))
     ]
     models, optimizers = _listed(models), [] if optimizers is None else _listed(optimizers)
@@ -126,7 +143,7 @@ def initialize(
     for optimizer in dict.fromkeys(optimizers):
         if dtype not in (None, torch.float32) and not use_masters and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # This casts the state to the weights' dtype.
-        Stash(optimizer, _amp_state, whole, use_masters)
+        ApexOptimizerState(optimizer, _amp_state, whole, use_masters)
     apply_registrations()
     if _amp_state.verbosity > 0:
         logger.info("amp runs with %s", options)

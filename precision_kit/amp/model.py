@@ -10,28 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._torch_private import REPLICATE_METHOD, convert_tensors, is_batch_norm
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import autocast, casts_are_disabled
 from precision_kit.amp.model_state import widen, widen_state
 from precision_kit.amp.no_sync import note_forward
 from precision_kit.samples import apply_to_sample
 
-_REPLICATE = "_replicate_for_data_parallel"
-
 # The names that position embeddings give to their frequencies. Tables of cosines and sines round harmlessly.
 _FREQUENCIES = re.compile(r"(?!(.*_)?(cos|sin|cis)(_|$)).*(freq|timescale|div_term)")
 _POSITION_LAYERS = re.compile("Rotary|Rope|RoPE|Sinusoid")
 
 
-def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm)
-
-
 def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Go by a tensor's name, or by its layer's class, since some say `bands` or `theta`."""
+    """Yield the tensors that seem to hold the frequencies of a position embedding, with their names.
+
+    They are known by their own name or by their layer's class, since some are called `bands` or `theta`.
+    """
     for path, layer in model.named_modules():
         frozen = [item for item in layer.named_parameters(path, recurse=False) if not item[1].requires_grad]
         is_positional = _POSITION_LAYERS.search(type(layer).__name__)
@@ -41,7 +38,7 @@ def _frequencies(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _warn_of_rounded_frequencies(model: nn.Module, before: dict[str, Tensor], dtype: torch.dtype) -> None:
-    """An angle is a position times a frequency, so its error grows with the position."""
+    """Warn if the cast changed a frequency. The error of an angle grows with the position."""
     names = [
         name
         for name, tensor in _frequencies(model)
@@ -63,8 +60,10 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) ->
     kept = [tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False))]
     kept += [tensor.grad for tensor in kept if tensor.grad is not None]
     ids = set(map(id, kept))
-    # Through `_apply`, as `half()` does, because RNNs and int8 layers override it.
-    model._apply(lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t)
+    # In the way that `half()` does, which RNNs and int8 layers adapt to their needs.
+    convert_tensors(
+        model, lambda t: t.to(torch.float32 if id(t) in ids else dtype) if t.is_floating_point() else t
+    )
     _warn_of_rounded_frequencies(model, frequencies, dtype)  # Afterwards, since some layers keep theirs.
 
 
@@ -88,7 +87,7 @@ def cast_sample(sample: Any, dtype: torch.dtype) -> Any:
 
 @contextlib.contextmanager
 def _without_onednn() -> Iterator[None]:
-    """Autocast hands oneDNN's LSTM half inputs without asking whether this CPU has the instructions."""
+    """Switch oneDNN off for a block. Autocast gives its LSTM half inputs even where the CPU cannot run it."""
     backend: Any = torch.backends.mkldnn
     before, backend.enabled = backend.enabled, False
     try:
@@ -98,7 +97,7 @@ def _without_onednn() -> Iterator[None]:
 
 
 def _device_type(model: nn.Module) -> str:
-    """Looked up at each call, since the model may move. DataParallel's replicas list no parameters."""
+    """Return "cuda" or "cpu" for where the model is now. DataParallel's replicas list no parameters."""
     has_parameters = False
     for param in model.parameters():
         if param.is_cuda:
@@ -151,8 +150,8 @@ class CastingForward:
         return apply_to_sample(widen, output) if self.outputs is None else cast_sample(output, self.outputs)
 
     def replicate(self) -> nn.Module:
-        """DataParallel copies a module's attributes, so each replica would run the first one's weights."""
-        replica = getattr(type(self.model), _REPLICATE)(self.model)
+        """Make a replica for DataParallel with its own casts. A copy of ours would run the first weights."""
+        replica = getattr(type(self.model), REPLICATE_METHOD)(self.model)
         dtype = None if casts_are_disabled() else self.autocast  # The replica runs in another thread.
         vars(replica)["forward"] = dataclasses.replace(self, model=replica, autocast=dtype)
         return replica
@@ -177,4 +176,4 @@ def add_casts(
     has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
     casting = vars(model)["forward"] = CastingForward(model, replaced, inputs, autocast, outputs, has_lstm)
     if replaced is None:
-        vars(model)[_REPLICATE] = functools.partial(CastingForward.replicate, casting)
+        vars(model)[REPLICATE_METHOD] = functools.partial(CastingForward.replicate, casting)

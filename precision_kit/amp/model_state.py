@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit._tensors import HALF_DTYPES
+from precision_kit._torch_private import version_of
 from precision_kit._warnings import warn_caller
 
 # For each model: empty tensors that share the version counters of the copies it last gave out.
@@ -19,17 +20,18 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def _watch(copy: Tensor) -> tuple[Tensor, int]:
-    witness = copy.detach()
-    witness.data = copy.new_empty(0)
-    return witness, witness._version
+    probe = copy.detach()
+    probe.data = copy.new_empty(0)
+    return probe, version_of(probe)
 
 
 def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """apex's checkpoints are fp32. `keep_vars=True` still gives the tensors themselves.
+    """A state-dict hook that gives fp32 copies of half tensors, as apex did, except under `keep_vars=True`.
 
-    A moving average that writes into these copies, as timm's does, never changes. The next call says so.
+    A moving average that writes into these copies, as timm's does, never changes the model. The next call
+    warns of that.
     """
-    if any(witness._version != version for witness, version in _given_out.pop(model, ())):
+    if any(version_of(probe) != version for probe, version in _given_out.pop(model, ())):
         warn_caller(
             "This half model's state_dict() holds fp32 copies, so writing into them did not change the "
             "model. Use load_state_dict, and copy a model for a moving average before amp.initialize."

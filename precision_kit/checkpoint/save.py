@@ -14,7 +14,7 @@ from precision_kit._files import FileError, FilePath, checked_path, format_names
 from precision_kit._files.archives import write_archive
 from precision_kit._files.unpickling import user_allowed_types
 from precision_kit._files.values import is_finite
-from precision_kit._tensors import is_dtensor, local
+from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint import shards
@@ -39,20 +39,36 @@ def save_checkpoint(
     collective: bool = True,
     timeout: float | datetime.timedelta | None = None,
 ) -> None:
-    """Save all that an exact resume needs. Whatever fails, a checkpoint already at `path` stays whole.
+    """Save all that is needed to resume a run exactly, the states of the random generators included.
+
+    If the save fails or is killed, a checkpoint that was already at `path` stays whole.
 
     Args:
-        path: A file is written, or a directory if the state is sharded or has rank-local experts.
-        stateful: More objects with `state_dict` and `load_state_dict`, by name: an EMA, a data loader.
+        path: Where to write. The checkpoint is one file, or a directory if the ranks hold different parts
+            of the state, as with FSDP2 or experts.
+        model: The model. It may be inside DDP or `torch.compile`, or be sharded.
+        optimizer: The optimizer. An `AmpOptimizer` is saved with its loss scale and fp32 masters.
+        scheduler: The learning-rate scheduler.
+        stateful: More objects that have `state_dict` and `load_state_dict`, by name, such as a moving
+            average of the model or a data loader.
+        step: The step, for `load_checkpoint` to return.
+        epoch: The epoch, likewise.
         extra: Anything more to keep, as a dict of plain data. Each rank gets its own back.
-        collective: Under a process group every rank must call, unless this is False.
-        timeout: Seconds to wait for other ranks. By default, a little less than the process group's limit.
+        collective: Whether all ranks of the process group make this call together. Pass False to save from
+            one rank alone, which must then hold the whole state.
+        timeout: How many seconds to wait for the other ranks. By default it is a little less than the
+            process group's limit.
 
     Raises:
         CheckpointError: If the state cannot be stored, or the new file does not read back.
+        TimeoutError: If a rank does not make the call in time.
 
     Example:
-        >>> save_checkpoint("last.pt", model=model, stateful={"ema": ema}, step=100)  # doctest: +SKIP
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = pk.AmpOptimizer(torch.optim.AdamW(model.parameters()), model)
+        >>> pk.save_checkpoint("last.pt", model=model, optimizer=optimizer, step=100)
+        >>> pk.load_checkpoint("last.pt", model=model, optimizer=optimizer).step
+        100
     """
     path = checked_path(path)
     with RankCoordinator(f"save {path}", collective, timeout) as ranks:
@@ -97,7 +113,7 @@ class Save:
         self._ranks, self._path, self._allowed = ranks, path, user_allowed_types()
         self.finite = True
         self._state: dict[str, Any] = {}
-        self._parameters: frozenset[str] = frozenset()
+        self._parameter_names: frozenset[str] = frozenset()
         self._folder: str | None = None  # Of the shards, if a directory is written.
         self._payload: dict[str, Any] = {}  # What this rank writes or sends, and the tensors to check.
         self._by_rank: list[str] = []  # The keys of `stateful` whose states differ between ranks.
@@ -117,7 +133,10 @@ class Save:
             contents, own = state, list(tensors)
         checked = [
             # A buffer may be a mask of infinities.
-            (local(tensors[key_path]), key_path[0] == "model" and key_path[1] not in self._parameters)
+            (
+                local_shard(tensors[key_path]),
+                key_path[0] == "model" and key_path[1] not in self._parameter_names,
+            )
             for key_path in own
             if key_path[0] in ("model", "optimizer")
         ]
@@ -141,7 +160,7 @@ class Save:
     def _manifest(self, request: SaveRequest) -> RankManifest | None:
         names = ModelNames(request.model)
         self._state, experts = capture(names, request), expert_positions(names, request.optimizer)
-        self._parameters, tensors = frozenset(names.parameters), find_tensors(self._state)
+        self._parameter_names, tensors = frozenset(names.parameters), find_tensors(self._state)
         spread = [*experts, *(describe(path) for path, tensor in tensors.items() if is_dtensor(tensor))]
         if spread and not self._ranks.collective:
             raise FileError(
@@ -165,7 +184,7 @@ class Save:
         }
         entries["optimizer",] = digest((summary["optimizer"], summary["parameter_names"]))
         held = {key_path: shard for key_path, shard in found.items() if shard is not None}
-        return RankManifest(experts, self._parameters, held, entries)
+        return RankManifest(experts, self._parameter_names, held, entries)
 
     def _plan(self, manifests: list[Any]) -> list[Any]:
         """For a directory, each rank's `WritePlan`. For one file, its `_Differences`."""

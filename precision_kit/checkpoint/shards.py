@@ -26,7 +26,7 @@ from precision_kit._files import (
 )
 from precision_kit._files.reader import FileReader
 from precision_kit._files.values import is_dense
-from precision_kit._tensors import is_dtensor, local
+from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit.checkpoint.digests import digest, tensor_digest
 from precision_kit.checkpoint.encoding import KeyPath, describe, map_tensors
 from precision_kit.checkpoint.meta_clone import meta_like
@@ -51,14 +51,14 @@ class LocalShard(NamedTuple):
 
 
 def local_shard_of(tensor: Any, key_path: KeyPath, meshes: dict[int, tuple[int, ...]]) -> LocalShard | None:
-    """None for a tensor that stays in its rank's state: a scalar, or one that is not dense."""
+    """Describe this rank's part of a tensor. A scalar or a tensor that is not dense gives None."""
     mesh = None
     if is_dtensor(tensor):
         if (mesh := meshes.get(id(tensor.device_mesh))) is None:
             mesh = meshes[id(tensor.device_mesh)] = tuple(tensor.device_mesh.mesh.flatten().tolist())
     elif not is_dense(tensor) or not tensor.dim():
         return None
-    held, offsets = local(tensor), offsets_of(tensor, describe(key_path))
+    held, offsets = local_shard(tensor), offsets_of(tensor, describe(key_path))
     return LocalShard(
         tuple(tensor.shape), tensor.dtype, mesh, offsets, tuple(held.shape), tensor_digest(held)
     )
@@ -128,7 +128,12 @@ class Planner:
         return [WritePlan(self.folder, *own) for own in zip(self._writes, self.links, strict=True)]
 
     def index(self, experts: list[Experts], identities: dict[str, list[Any]]) -> dict[str, Any]:
-        """`identities` has, for the model and the optimizer, a value by rank that is equal for replicas."""
+        """Build the contents of the directory's index file.
+
+        Args:
+            experts: Each rank's experts.
+            identities: For "model" and for "optimizer", a checksum from each rank. Replicas have equal ones.
+        """
         layouts = {digest(layout): layout for layout in experts}
         numbers = {key: number for number, key in enumerate(layouts)}
         layout_of_rank = [numbers[digest(layout)] for layout in experts]
@@ -156,7 +161,7 @@ def rank_file(directory: Path, folder: str, rank: int) -> Path:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """torch.save writes all of a view's storage, and a shard can be a view of the whole tensor."""
+    """Copy a small view of a large storage, because `torch.save` would write all of that storage."""
     wasteful = is_dense(tensor) and tensor.untyped_storage().nbytes() >= 2 * tensor.nbytes
     return tensor.to("cpu", copy=True) if wasteful else tensor
 
@@ -168,7 +173,7 @@ def rank_contents(state: dict[str, Any], plan: WritePlan) -> dict[str, Any]:
     def take_out(tensor: Tensor, key_path: KeyPath) -> Tensor:
         if key_path not in plan.links:
             return tensor
-        held[key_path] = local(tensor)
+        held[key_path] = local_shard(tensor)
         return meta_like(tensor)
 
     rest = map_tensors(state, take_out)

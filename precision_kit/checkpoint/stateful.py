@@ -52,7 +52,11 @@ def _placed(saved: Any, target: Any, live_state: Any) -> Any:
 
 
 def _belongs_to_rank(target: Any, differed: bool) -> bool:
-    """Loaders at the same position still read other samples. Replicas of a module differ only in buffers."""
+    """Whether an object's state is valid only on the rank that saved it.
+
+    A loader's always is, because ranks at the same position read different samples. A module's never is,
+    because its replicas differ only in their buffers. Any other's is if it `differed` between the ranks.
+    """
     return isinstance(target, DataLoader) or (differed and not isinstance(target, nn.Module))
 
 
@@ -64,7 +68,9 @@ def _load(name: str, target: Any, state: Any) -> None:
 
 
 class StatefulPlan:
-    """Raises if the saved states do not fit. Nothing changes until `apply_undoable`.
+    """A checked load of the `stateful` objects. Building it raises if a state does not fit them.
+
+    Nothing changes until `apply_undoable` and `apply_modules` are called.
 
     Args:
         optimizer, groups: The run's optimizer and `OptimizerPlan.groups`, for a scheduler among `targets`.
@@ -78,7 +84,7 @@ class StatefulPlan:
         optimizer: Any,
         groups: list[Any] | None,
     ) -> None:
-        self._modules: list[WeightsPlan] = []
+        self._module_plans: list[WeightsPlan] = []
         self._loaders: list[tuple[str, DataLoader[Any], Any]] = []
         self._others: list[tuple[str, Any, Any, Any]] = []  # Name, object, new state and present state.
         self._notes, self._strict = contents.notes, strict
@@ -111,7 +117,7 @@ class StatefulPlan:
                 raise FileError(f"it holds a {type(saved).__name__}, not the state dict of a module.")
             names = ModelNames(target)
             preload(saved, names.state.values())
-            self._modules.append(plan := WeightsPlan(names, Contents(saved), self._strict))
+            self._module_plans.append(plan := WeightsPlan(names, Contents(saved), self._strict))
             if left := plan.missing + plan.unexpected:
                 self._notes.append(f"{format_names(left)} of stateful[{name!r}] are not loaded")
             return
@@ -136,5 +142,5 @@ class StatefulPlan:
             make_next_iterator_without_draws(loader)
 
     def apply_modules(self) -> None:
-        for plan in self._modules:
+        for plan in self._module_plans:
             plan.apply()

@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_kit._modules import check_module
-from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, send
-from precision_kit._torch_private import after_backward
+from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, to_device
+from precision_kit._torch_private import after_backward, hide_from_ddp
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks, module_mark
 from precision_kit.samples import tensors_in
 
@@ -30,7 +30,7 @@ def _average_gradients(params: Sequence[Tensor], group: "dist.ProcessGroup") -> 
     for bucket in buckets(trainable, _BUCKET_BYTES, lambda param: param.nbytes):
         idle = [param.grad is None for param in bucket]
         grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in bucket]
-        used = send(torch.tensor([not flag for flag in idle], dtype=bucket[0].dtype), bucket[0].device)
+        used = to_device(torch.tensor([not flag for flag in idle], dtype=bucket[0].dtype), bucket[0].device)
         flat = torch.cat([*(grad.reshape(-1) for grad in grads), used]).div_(group.size())
         dist.all_reduce(flat, group=group)
         *averages, used = flat.split([*(grad.numel() for grad in grads), len(bucket)])
@@ -60,16 +60,25 @@ def _group_size(
 
 
 class ExpertDataParallel(DistributedDataParallel):
-    """DDP that leaves each rank its own experts, and gives them a single-process run's gradients.
+    """`DistributedDataParallel` for a mixture-of-experts model in which each rank holds its own experts.
 
-    Experts stay out of DDP's broadcast and all-reduce. Their gradients, which the all-to-all has already
-    summed over the expert group, are divided by its size. Replicas of an expert start from the same
-    values, and their gradients are averaged when the backward pass ends, except under `no_sync`.
+    Every parameter gets the gradient that one process would compute for the whole model and batch. Experts
+    stay out of DDP's broadcast and all-reduce. The model's all-to-all exchange of tokens has already summed
+    their gradients over the expert group, so those are divided by the size of that group.
+
+    *Replicas* are copies of one expert on several ranks. They start from the same values, and their
+    gradients are averaged when the backward pass ends, except under `no_sync`.
 
     Args:
-        module: A model with marked experts. Each rank's loss must be a mean over its own batch.
-        expert_group: The group of experts whose marker names none.
-        kwargs: DistributedDataParallel's arguments.
+        module: A model whose experts are marked, by `mark_experts` or another library. Each rank's loss must
+            be a mean over its own batch.
+        expert_group: The ranks across which the experts are spread. It is needed only for experts that
+            another library has marked without recording those ranks, and on a rank that holds no experts.
+        **kwargs: The arguments of `DistributedDataParallel`.
+
+    Raises:
+        ValueError: If the model has no experts or holds DTensors, or if an expert's group and its replicas
+            do not make up all the data-parallel ranks.
     """
 
     def __init__(self, module: nn.Module, *, expert_group: "dist.ProcessGroup | None" = None, **kwargs: Any):
@@ -100,10 +109,7 @@ class ExpertDataParallel(DistributedDataParallel):
             param: _group_size(name, mark, expert_group, world) for name, (param, mark) in experts.items()
         }
 
-        ignored = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *experts, *buffers}
-        # DDP spells a parameter of the root module ".name" in one place and "name" in another.
-        ignored |= {f".{name}" for name in ignored if "." not in name}
-        self._set_params_and_buffers_to_ignore_for_model(module, sorted(ignored))
+        hide_from_ddp(module, [*experts, *buffers])
         super().__init__(module, **kwargs)
 
         self._replicated: dict[ExpertMark, list[Tensor]] = {}  # Marks can be deep-copied; groups cannot.

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from precision_kit._torch_private import step_without_hooks
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.compat.optimizer_steps import (
+    ApexZeroGrad,
+    Fp32State,
     complete_groups,
     evaluate,
-    in_fp32,
     params_to_clip,
     updating_in_fp32,
 )
-from precision_kit.optim.masters import optimizer_params
 
 # What apex had when it was built without its extensions. Scripts import it, and seldom call it.
 multi_tensor_applier = SimpleNamespace(available=False)
@@ -26,12 +27,7 @@ multi_tensor_applier = SimpleNamespace(available=False)
 _LONG_AGO = 2.0**30
 
 
-def _without_hooks(step: Any) -> Any:
-    """torch wraps each class's `step` to run the step hooks, and ours have run them already."""
-    return step.__wrapped__ if getattr(step, "hooked", False) else step
-
-
-class FusedAdam(torch.optim.Adam):
+class FusedAdam(ApexZeroGrad, Fp32State, torch.optim.Adam):
     """torch's fused Adam with apex's arguments: AdamW by default, and no weight decay unless asked.
 
     Args:
@@ -94,19 +90,12 @@ class FusedAdam(torch.optim.Adam):
                     moments["step"] = float(group["step"])
         super().__setstate__(state)
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with in_fp32(self, optimizer_params(self)):
-            super().load_state_dict(state_dict)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = evaluate(closure)
         with updating_in_fp32(self):
             self._clip_each_group()
             self._start_without_bias_correction()
-            _without_hooks(torch.optim.Adam.step)(self)
+            step_without_hooks(torch.optim.Adam)(self)
         return loss
 
     def _clip_each_group(self) -> None:
@@ -125,7 +114,7 @@ class FusedAdam(torch.optim.Adam):
                     self.state[param].update({name: torch.zeros_like(param) for name in names}, step=step)
 
 
-class FusedSGD(torch.optim.SGD):
+class FusedSGD(ApexZeroGrad, torch.optim.SGD):
     """torch's SGD with apex's arguments. `materialize_master_grads` only saved memory, and is ignored."""
 
     set_grad_none = False
@@ -156,9 +145,6 @@ class FusedSGD(torch.optim.SGD):
             raise ValueError("FusedSGD has no default learning rate: pass lr=, or give each group its own.")
         super().add_param_group(param_group)
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = evaluate(closure)
@@ -168,7 +154,7 @@ class FusedSGD(torch.optim.SGD):
                 group["weight_decay"] = 0
                 if params := [param for param in group["params"] if param.grad is not None]:
                     torch._foreach_mul_(params, 1 - group["lr"] * decay)
-            _without_hooks(torch.optim.SGD.step)(self)
+            step_without_hooks(torch.optim.SGD)(self)
         finally:
             for group, decay in decoupled:
                 group["weight_decay"] = decay

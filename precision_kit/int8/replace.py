@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._torch_private import move_hooks
 from precision_kit._warnings import warn_caller
 from precision_kit.int8.convert import Model
 from precision_kit.int8.fast_paths import disable_fused_paths
@@ -17,15 +18,6 @@ from precision_kit.int8.selection import BYPASSED, Names, as_names
 from precision_kit.int8.weight_uses import bypassed_children
 
 _OPEN_CLIP_NAMES = ("c_fc", "c_proj")
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-)
 
 
 def replace_linear(
@@ -34,15 +26,32 @@ def replace_linear(
     include_modules: str | Iterable[str] = _OPEN_CLIP_NAMES,
     copy_weights: bool = True,
 ) -> Model:
-    """Replace `nn.Linear` layers, chosen by the last part of their names, in place.
+    """Replace `nn.Linear` layers by layers of any class, in place, as open_clip's function of this name does.
 
-    Each new layer takes the old one's device, dtype, mode and hooks.
+    Each new layer takes the old one's device, dtype, training mode and hooks. A layer that cannot be replaced
+    safely, such as one with a `forward` of its own, is left with a warning. For this package's own layers,
+    `convert_to_int8` is simpler and reaches more of a model.
 
     Args:
         model: The model.
-        linear_replacement: A class or a function, called with `(in_features, out_features, has_bias)`.
-        include_modules: The names. Each must belong to a layer; of the default two, one is enough.
-        copy_weights: Give the new layers the old weights: the same Parameters, if their class allows it.
+        linear_replacement: A class or a function, which is called with `(in_features, out_features, bias)`
+            to make each new layer. `bias` is a bool.
+        include_modules: The last parts of the names of the layers to replace. Each must belong to a layer,
+            except that one of the two default names is enough.
+        copy_weights: Give the new layers the old weights. They get the very same Parameters if their class
+            allows it.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If a name belongs to no `nn.Linear`, no layer can be replaced, or the old weights do not
+            fit a new layer.
+
+    Example:
+        >>> model = nn.ModuleDict({"up": nn.Linear(64, 256), "down": nn.Linear(256, 64)})
+        >>> pk.replace_linear(model, pk.Int8Linear, ["up"]).up
+        Int8Linear(in_features=64, out_features=256, bias=True)
     """
     check_module(model)
     if not callable(linear_replacement) or isinstance(linear_replacement, nn.Module):
@@ -57,7 +66,7 @@ def replace_linear(
             old: _replacement(old, linear_replacement, copy_weights) for old in layers
         }
     for old, new in replacements.items():
-        _take_hooks(old, new)
+        move_hooks(old, new)
     replace_modules(model, replacements)
     disable_fused_paths(model, set(replacements.values()))
     return model
@@ -166,11 +175,3 @@ def _placed_like(new: nn.Module, old: Any) -> nn.Module:
         if is_plain(parameter) and (source := getattr(old, name, None)) is not None:
             parameter.requires_grad_(source.requires_grad)
     return new.train(old.training)
-
-
-def _take_hooks(old: nn.Module, new: nn.Module) -> None:
-    for name in _HOOK_TABLES:  # The tables themselves, so that the hooks' handles still remove them.
-        getattr(old, name).update(getattr(new, name))
-        setattr(new, name, getattr(old, name))
-    if old._is_full_backward_hook is not None:
-        new._is_full_backward_hook = old._is_full_backward_hook

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from precision_kit._tensors import is_dtensor, local, outside_autocast, send
+from precision_kit._tensors import is_dtensor, local_shard, outside_autocast, to_device
 from precision_kit._torch_private import after_all_backward_callbacks, inside_reentrant_backward
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
 from precision_kit.optim.engine import StepEngine
-from precision_kit.optim.gradients import GradientState
+from precision_kit.optim.gradients import UnscaleAtStep
 from precision_kit.optim.masters import masters_among, optimizer_params
 from precision_kit.optim.scaler import LossScaler
 
@@ -54,7 +54,10 @@ def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tens
 
 
 class _ScaledLoss(torch.autograd.Function):
-    """The backward pass multiplies by the scale of that time, which a step may have changed meanwhile."""
+    """Multiplies a loss by the loss scale, and tells the optimizers when its backward pass begins.
+
+    The backward pass uses the scale in force when it runs, since a step may have changed it meanwhile.
+    """
 
     @staticmethod
     def forward(
@@ -62,7 +65,7 @@ class _ScaledLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.passes, ctx.others, ctx.loss = passes, others, _summed(loss)
         scale = passes.coming_scale(shared=bool(others))
-        return loss.clone() if scale is None else loss * send(scale, loss.device)
+        return loss.clone() if scale is None else loss * to_device(scale, loss.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -71,11 +74,11 @@ class _ScaledLoss(torch.autograd.Function):
             passes.begin_inside_backward(ours=True, shared=bool(ctx.others))
             passes.gradients.losses.append(ctx.loss)
         scale = ctx.passes.gradients.scale
-        return grad if scale is None else grad * send(scale, grad.device), None, None
+        return grad if scale is None else grad * to_device(scale, grad.device), None, None
 
 
 def _summed(loss: Tensor) -> Tensor:
-    return local(loss.detach()).sum(dtype=torch.float64)
+    return local_shard(loss.detach()).sum(dtype=torch.float64)
 
 
 def _widened(loss: Tensor) -> Tensor:
@@ -92,7 +95,7 @@ class BackwardPasses:
 
     def __init__(self, engine: StepEngine, scaler: LossScaler | None, in_pipeline: bool) -> None:
         self._engine, self.scaler, self._in_pipeline = engine, scaler, in_pipeline
-        self.gradients, self.scaled_a_loss = GradientState(in_pipeline), False
+        self.gradients, self.scaled_a_loss = UnscaleAtStep(in_pipeline), False
         self.in_backward = False
         self._open: weakref.ref[Any] | None = None  # Alive while a pass that began in a hook runs.
         self._listeners: dict[Tensor, RemovableHandle] = {}
@@ -108,7 +111,10 @@ class BackwardPasses:
         return self._engine.params()
 
     def coming_scale(self, shared: bool) -> Tensor | None:
-        """The scale of the next pass, or None. One that is `shared` with other optimizers has the latest."""
+        """Return the scale that the next backward pass will use, or None without loss scaling.
+
+        The passes of one step keep the first one's scale, unless the loss is `shared` with other optimizers.
+        """
         if self.scaler is None or (self.gradients.has_run and not shared):
             return self.gradients.scale
         return self.scaler.scale_on(self._engine.params()[0].device)
@@ -139,7 +145,7 @@ class BackwardPasses:
         with outside_autocast(), self._pass(ours=True):
             self.gradients.losses.append(_summed(loss))
             if (scale := self.gradients.scale) is not None:
-                loss = _widened(loss) * send(scale, loss.device)
+                loss = _widened(loss) * to_device(scale, loss.device)
             self.in_backward = True
             try:
                 loss.backward(**kwargs)
@@ -188,7 +194,7 @@ class BackwardPasses:
             raise ValueError(CREATE_GRAPH)
 
     def listen(self, params: Sequence[Tensor]) -> None:
-        """Hook the weights where passes come unannounced, and nowhere else.
+        """Hook the weights to notice backward passes that do not start from `scale(loss)`, if any may come.
 
         A pipeline stage may never see the loss. Without a scaler, a plain `loss.backward()` is allowed, and
         its micro-batches must sum in fp32 too.

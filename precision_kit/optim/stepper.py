@@ -1,7 +1,7 @@
 """`AmpOptimizer`'s step: one read of the gradients gives the overflow flag and the divisor for the engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,22 +23,26 @@ from precision_kit.optim.marks import gradients_of
 from precision_kit.optim.scaler import LossScaler
 
 
-class Stepper:
-    """Drives the engine, whether a call comes to `AmpOptimizer` or straight to a wrapped optimizer.
+class LayoutOptions(NamedTuple):
+    """The arguments of `AmpOptimizer` that say how the parameters are spread over the ranks."""
 
-    Args:
-        layout_options: `experts`, `expert_group` and `stage_group`.
-    """
+    experts: str
+    expert_group: "dist.ProcessGroup | None"
+    stage_group: "dist.ProcessGroup | None"
+
+
+class Stepper:
+    """Drives the engine, whether a call comes to `AmpOptimizer` or straight to a wrapped optimizer."""
 
     def __init__(
         self,
         engine: StepEngine,
         scaler: LossScaler | None,
         max_grad_norm: float | None,
-        layout_options: "tuple[str, dist.ProcessGroup | None, dist.ProcessGroup | None]",
+        layout_options: LayoutOptions,
     ) -> None:
         self._engine, self.max_grad_norm, self.layout_options = engine, max_grad_norm, layout_options
-        self.passes = BackwardPasses(engine, scaler, in_pipeline=layout_options[2] is not None)
+        self.passes = BackwardPasses(engine, scaler, in_pipeline=layout_options.stage_group is not None)
         self._gradients, self._stages_checked = self.passes.gradients, False
         params = engine.params()
         self.grad_norm = torch.zeros((), dtype=norm_dtype(params), device=params[0].device)
@@ -88,7 +92,10 @@ class Stepper:
         return result
 
     def _on_step(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A wrapped optimizer's own step would take scaled or unclipped gradients, or find none."""
+        """Handle a direct call of a wrapped optimizer's `step` by taking the whole step.
+
+        By itself that optimizer would use scaled or unclipped gradients, or find none on its masters.
+        """
         pending = self._gradients.has_run or self._gradients.max_norm is not None
         if not pending and not masters.masters_among(self._engine.params()):
             return own(*args, **kwargs)
@@ -103,7 +110,7 @@ class Stepper:
         return self.step(*arguments)
 
     def _on_method(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Any other method gets true gradients, and a step that it takes gets them clipped."""
+        """Call another method of a wrapped optimizer, with unscaled gradients. Clip them if it steps."""
         params = self.passes.params()
         if not self._gradients.has_run:
             return self._engine.call_method(own, *args, **kwargs)
@@ -150,7 +157,7 @@ class Stepper:
     @outside_autocast()
     def _measure(self, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
         """The true total norm, and each gradient's norm as it is stored."""
-        total, norms = measure_gradients(self._gradients.holders(params), layout, 2.0, params[0].device)
+        total, norms = measure_gradients(self._gradients.grad_owners(params), layout, 2.0, params[0].device)
         if (scale := self._gradients.carried_scale) is not None:
             total = total / scale
         return total.to(norm_dtype(params)), norms
@@ -178,10 +185,10 @@ class Stepper:
         return skipped
 
     def _check_stages(self) -> None:
-        """A stage cannot see whether the loss was scaled. So the first step, and no other, asks."""
-        if self.passes.scaler is None or self.layout_options[2] is None or self._stages_checked:
+        """In a pipeline's first step, raise unless some stage has scaled the loss. One stage cannot tell."""
+        if self.passes.scaler is None or self.layout_options.stage_group is None or self._stages_checked:
             return
-        if not any(all_gather(self.passes.scaled_a_loss, self.layout_options[2])):
+        if not any(all_gather(self.passes.scaled_a_loss, self.layout_options.stage_group)):
             raise RuntimeError(
                 "No stage of the pipeline has scaled its loss, so the gradients do not carry the loss scale. "
                 "Have the loss function return optimizer.scale(loss)."
@@ -194,7 +201,7 @@ class Stepper:
         engine, scaler, layout = self._engine, self.passes.scaler, self.layout(params)
         self._check_stages()
         self._gradients.check(params, scaler)
-        if not layout.spans_ranks and not gradients_of(self._gradients.holders(params)):
+        if not layout.spans_ranks and not gradients_of(self._gradients.grad_owners(params)):
             engine.skips.in_a_row.zero_()
             self.grad_norm.zero_()
             return 0
@@ -232,7 +239,7 @@ class Stepper:
         return loss
 
     def _needs_closure(self) -> bool:
-        """Whether the optimizer itself must get the closure. Several can only have it evaluated for them."""
+        """Whether the closure must be passed to the optimizer. If not, the step evaluates it once first."""
         members = self._engine.members
         if len(members) > 1 and any(isinstance(member, torch.optim.LBFGS) for member in members):
             raise ValueError(

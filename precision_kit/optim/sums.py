@@ -17,7 +17,7 @@ from precision_kit._tensors import (
     copy_,
     is_capturing,
     is_dtensor,
-    local,
+    local_shard,
     multiply_,
     take_changes_,
 )
@@ -55,7 +55,7 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def adding(self, weights: Sequence[Tensor], first: bool) -> Iterator[None]:
-        """Round one backward pass. The `first` of an accumulation has nothing to add to."""
+        """Sum in fp32 the gradients of the backward pass in this block. A step's `first` needs no sum."""
         weights = [weight for weight in weights if weight.requires_grad and weight.dtype in HALF_DTYPES]
         sharded = [weight for weight in weights if is_dtensor(weight)]
         if sharded:
@@ -101,8 +101,8 @@ class Fp32Sums:
         for weight in weights:
             if weight.grad is None:  # Another rank may have one, which an average will bring here.
                 self._totals[weight] = torch.zeros_like(weight, dtype=torch.float32)
-            elif weight not in totals or totals[weight].shape != local(weight.grad).shape:
-                self._totals[weight] = torch.empty_like(local(weight.grad), dtype=torch.float32)
+            elif weight not in totals or totals[weight].shape != local_shard(weight.grad).shape:
+                self._totals[weight] = torch.empty_like(local_shard(weight.grad), dtype=torch.float32)
                 fresh.append(weight)
             else:
                 self._totals[weight] = totals[weight]
@@ -151,7 +151,10 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def _offering_own_totals(self, weights: Sequence[Tensor], reached: set[Tensor]) -> Iterator[None]:
-        """An average needs this rank's own total even of a weight that the pass does not reach here."""
+        """For a pass in which DDP may average, put this rank's own totals back in the gradients.
+
+        The average needs that total even for a weight that the pass does not reach on this rank.
+        """
         self._remember_averages(weights)
         offered = list(self._averages)
         copy_(_gradients(offered), self._totals_of(offered))
@@ -168,7 +171,10 @@ class Fp32Sums:
 
     @contextlib.contextmanager
     def _adding_afterwards(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """FSDP2 adds to a sharded gradient by itself, so that is set aside, and the pass makes a new one."""
+        """Set sharded gradients aside for a pass, and then add the new ones to their fp32 totals.
+
+        Otherwise FSDP2 would add to them by itself, in half precision.
+        """
         aside = _gradients(weights)
         for weight in weights:
             weight.grad = None
@@ -189,7 +195,7 @@ class Fp32Sums:
             if weight.grad is None:
                 weight.grad = earlier
             elif weight.grad.placements == earlier.placements:  # type: ignore[attr-defined]
-                self._totals[weight].add_(local(weight.grad))
+                self._totals[weight].add_(local_shard(weight.grad))
                 summed.append(weight)
             else:  # One is a partial sum, and the other was redistributed for a norm.
                 weight.grad = weight.grad + earlier

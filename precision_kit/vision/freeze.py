@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from precision_kit._modules import check_module, names_by_module, replace_modules, suggest_names
+from precision_kit._torch_private import copy_as_class
 from precision_kit._warnings import warn_caller
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LazyBatchNorm2d)
@@ -18,9 +19,28 @@ def freeze_batch_norm_2d(
 ) -> nn.Module:
     """Replace `BatchNorm2d`, `SyncBatchNorm` and timm's fused layers with `FrozenBatchNorm2d`, in place.
 
-    `module_match` holds full names, each of which selects its subtree. `None` or empty selects all. `name`
-    is the full name of `module` itself. Returns `module`, or the new layer if `module` is itself a norm.
-    Nothing changes unless every selected layer can be frozen.
+    A frozen layer's statistics, weight and bias no longer change, in training mode either. If no layer is
+    found, a warning says so. This needs torchvision.
+
+    Args:
+        module: A model, or one layer.
+        module_match: The full names of the modules to freeze, each with all that it contains. None or an
+            empty list selects the whole model.
+        name: The full name of `module` itself, if `module_match` gives names in a larger model.
+
+    Returns:
+        `module`, or the new layer if `module` is itself a BatchNorm.
+
+    Raises:
+        ValueError: If a name belongs to no module, or a selected layer cannot be frozen, such as one that
+            keeps no statistics. Nothing has changed then.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> pk.freeze_batch_norm_2d(model)[1]
+        FrozenBatchNorm2d(8, eps=1e-05)
+        >>> type(pk.unfreeze_batch_norm_2d(model)[1]).__name__
+        'BatchNorm2d'
     """
     from precision_kit.vision.frozen_batch_norm import TorchvisionFrozenBatchNorm2d
 
@@ -37,10 +57,20 @@ def freeze_batch_norm_2d(
 
 
 def unfreeze_batch_norm_2d(module: nn.Module) -> nn.Module:
-    """Give each frozen layer its original class and settings back, in place, with its present values.
+    """Give each frozen layer its original class and settings back, in place. It keeps its present values.
 
     A layer that was built frozen, here or by torchvision or timm, becomes a default `BatchNorm2d` or
-    `BatchNormAct2d`. Returns `module`, or the new layer if `module` is itself a frozen one.
+    `BatchNormAct2d`. If no frozen layer is found, a warning says so.
+
+    Args:
+        module: A model, or one layer.
+
+    Returns:
+        `module`, or the new layer if `module` is itself a frozen one.
+
+    Raises:
+        ValueError: If a frozen layer has a `forward` of its own, which would be lost. Nothing has changed
+            then.
     """
     from precision_kit.vision.frozen_batch_norm import TorchvisionFrozenBatchNorm2d
 
@@ -80,22 +110,13 @@ def _select(names: dict[nn.Module, list[str]], module_match: Any = None) -> dict
 
 
 def _timm_classes(*names: str) -> list[Any]:
-    """A model can only hold timm's layers once timm is imported, so there is no need to import it."""
+    """Return these classes of timm's if it is imported. Until then, no model can hold one."""
     layers = sys.modules.get("timm.layers.norm_act")
     return [getattr(layers, name) for name in names if hasattr(layers, name)]
 
 
 def _runs_forward_of(module: nn.Module, classes: Iterable[Any]) -> bool:
     return "forward" not in vars(module) and any(type(module).forward is kind.forward for kind in classes)
-
-
-def _recast(module: nn.Module, kind: type[nn.Module]) -> Any:
-    """A `kind` with the attributes, children, hooks and mode of `module`, which stays as it is."""
-    new = object.__new__(kind)
-    vars(new).update(nn.Module.__getstate__(module))
-    for table in ("_parameters", "_buffers", "_modules"):
-        vars(new)[table] = dict(vars(module)[table])
-    return new
 
 
 def _freeze(norm: Any, label: str) -> nn.Module:
@@ -115,7 +136,7 @@ def _freeze(norm: Any, label: str) -> nn.Module:
     if problem:
         raise ValueError(f"Cannot freeze {label}: {problem}, or leave it out with module_match.")
 
-    frozen = _recast(norm, layers.FrozenBatchNormAct2d if fused else layers.FrozenBatchNorm2d)
+    frozen = copy_as_class(norm, layers.FrozenBatchNormAct2d if fused else layers.FrozenBatchNorm2d)
     frozen._live_class, frozen._live_tensors = type(norm), {}
     for name in (*layers.STATISTICS, "num_batches_tracked"):
         value = getattr(norm, name)
@@ -149,7 +170,7 @@ def _live_class(frozen: nn.Module, label: str) -> type[nn.Module]:
 def _unfreeze(frozen: Any, kind: type[nn.Module]) -> nn.Module:
     from precision_kit.vision.frozen_batch_norm import STATISTICS
 
-    norm = _recast(frozen, kind)
+    norm = copy_as_class(frozen, kind)
     vars(norm).pop("_live_class", None)
     originals = vars(norm).pop("_live_tensors", {})
     defaults = {"num_features": len(frozen.running_mean), "momentum": 0.1, "track_running_stats": True}
@@ -165,7 +186,9 @@ def _unfreeze(frozen: Any, kind: type[nn.Module]) -> nn.Module:
                 value = nn.Parameter(value, original is None or original.requires_grad)
         delattr(norm, name)
         (norm.register_parameter if name in ("weight", "bias") else norm.register_buffer)(name, value)
-    count = vars(norm)["_buffers"].pop("num_batches_tracked", None)
+    count = dict(norm.named_buffers(recurse=False)).get("num_batches_tracked")
+    if hasattr(norm, "num_batches_tracked"):  # So that it is registered last, as BatchNorm has it.
+        del norm.num_batches_tracked
     zero = torch.zeros((), dtype=torch.long, device=frozen.running_mean.device)
     norm.register_buffer("num_batches_tracked", zero if count is None else count.clone())
     return norm

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from precision_kit import kernels
 from precision_kit._tensors import is_dtensor
-from precision_kit._torch_private import is_forward_pass, is_managed_by_fsdp
+from precision_kit._torch_private import ASSIGN_FLAG, is_forward_pass, is_managed_by_fsdp
 from precision_kit.int8 import onnx
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
@@ -23,7 +23,7 @@ from precision_kit.int8.weight_view import WeightView, read_only_error
 
 
 class InferenceWeight(NamedTuple):
-    """What the codes do not say about the float weight that they replaced."""
+    """What an inference layer remembers of a float weight, besides its codes (its int8 values)."""
 
     shape: tuple[int, ...]  # As the float class stores it.
     in_features: int
@@ -202,7 +202,11 @@ class Int8Layer(nn.Module):
         return self._buffers[name + "_int8"], self._buffers[name + "_scale"]
 
     def prepare_for_eval(self) -> None:
-        """Replace the float weights by their int8 codes, in place. The output stays exactly the same."""
+        """Drop the float weights and keep them only as int8, in place. The output stays exactly the same.
+
+        Raises:
+            ValueError: If a weight is sharded, parametrized or offloaded.
+        """
         if not self._inference_weights:
             self._check_quantizable("This layer")
             self._set_quantized(self._quantized())
@@ -374,7 +378,7 @@ class Int8Layer(nn.Module):
         if matrices and not self._inference_weights:
             self._set_quantized({name: m.copy_to(self._weight(name).device) for name, m in matrices.items()})
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-        if self._inference_weights and local_metadata.get("assign_to_params_buffers"):
+        if self._inference_weights and local_metadata.get(ASSIGN_FLAG):
             for bias in self.parameters(recurse=False):
                 self.int8_original_dtype = bias.dtype
 
