@@ -1,4 +1,4 @@
-"""Measure the peak memory of loading a model in int8, beside loading it in float and converting it. Linux only.
+"""Measure the peak memory of loading a model in int8, beside loading it and then converting. Linux only.
 
     python benchmarks/int8_load_memory.py [MODEL]
 

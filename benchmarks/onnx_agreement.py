@@ -60,7 +60,8 @@ def compare(name: str, model: nn.Module, example: Tensor, x: Tensor) -> None:
     print(
         f"{name}: {int((rows > 1e-5).sum())} of {len(rows)} rows of layers differ by more than 1e-5, "
         f"and the worst by {rows.max():.1e}. The logits differ by {error(logits, expected):.1e}. From fp32, "
-        f"they differ by {error(logits, in_float):.1e} in onnxruntime and {error(expected, in_float):.1e} in PyTorch."
+        f"they differ by {error(logits, in_float):.1e} in onnxruntime "
+        f"and {error(expected, in_float):.1e} in PyTorch."
     )
 
 

@@ -106,7 +106,8 @@ def _exported_output(
 ) -> Tensor:  # fmt: skip
     if onnx.is_exporting_to_onnx():
         raise RuntimeError(
-            "An ExportedProgram with int8 experts cannot become ONNX: give torch.onnx.export the model itself."
+            "An ExportedProgram with int8 experts cannot become ONNX: give torch.onnx.export the model "
+            "itself."
         )
     config, input_scale = Int8Config(*recipe[:5]), recipe[5] if recipe[5:] else None
     return _output(x, weight, scale, bias, ends, input_scale, _Forward(config, dtype))

@@ -85,7 +85,8 @@ def _save(original: Any, call: inspect.BoundArguments, model: Any, layers: Mappi
     if (other := getattr(model.config, "quantization_config", None)) and not is_ours(other):
         raise ValueError(
             "The model has int8 layers, and its config has the quantization_config of another library. A "
-            "folder can name only one: use save_int8, or delete model.config.quantization_config if it is stale."
+            "folder can name only one: use save_int8, or delete model.config.quantization_config if it is "
+            "stale."
         )
     own = model.state_dict()
     state = dict(own if options.get("state_dict") is None else options["state_dict"])

@@ -1,4 +1,4 @@
-"""`from_pretrained` and `save_pretrained` of int8 models. The oracle is the float model, loaded and converted."""
+"""`from_pretrained` and `save_pretrained` of int8 models. The oracle is load, then convert."""
 
 import copy
 import json

@@ -220,7 +220,7 @@ class Int8Quantizer(HfQuantizer):
         _settle_unloaded_layers(model, self._float_weights, self._training)
         self._float_weights, self._training = {}, []
         hooks = (vars(m).get("_hf_hook") for m in int8_layers(model).values() if m._inference_weights)
-        if any(getattr(hook, "offload", False) and not hook.offload_buffers for hook in hooks):
+        if any(hook and getattr(hook, "offload", False) and not hook.offload_buffers for hook in hooks):
             warn_caller(
                 "device_map offloads int8 layers, but their codes are buffers, which stay on the device that "
                 "runs them. To offload the codes, pass offload_buffers=True."
@@ -311,7 +311,7 @@ def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int
 
 
 def _return_free_memory() -> None:
-    """glibc keeps the pages of freed tensors that lie between codes, which adds up to half the float model."""
+    """glibc keeps the pages of freed tensors that lie between codes, up to half the float model."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 
@@ -322,7 +322,7 @@ class _Quantize(ConversionOps):
     def __init__(self, float_weights: FloatWeights) -> None:
         self.float_weights = float_weights
 
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         result = {}
         for key, value in input_dict.items():
             value = value[0] if isinstance(value, list) else value
