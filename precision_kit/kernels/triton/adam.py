@@ -174,4 +174,6 @@ def launch(launcher: Launcher, batches: Sequence[Batch], divisor: Tensor | None,
         scalars = torch.stack([flag, -divisor if maximize else divisor, rate])
         table, chunks = _tables(members, launcher.device)
         constants = _TYPES[grad], _TYPES[weight], amsgrad, CHUNK, BLOCK
-        launcher.launch(adam_kernel, len(chunks), table, chunks, scalars, *constants, num_warps=4)
+        # Given no limit, the assembler spills a few registers on sm_86, to fit one more block on each SM.
+        options = {"num_warps": 4, "maxnreg": 128}
+        launcher.launch(adam_kernel, len(chunks), table, chunks, scalars, *constants, **options)
