@@ -11,7 +11,8 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 # What a machine that was set up for torch alone is likely to lack.
-ABSENT = "bitsandbytes", "open_clip", "open_clip_train", "torchao"
+ABSENT = "bitsandbytes", "open_clip", "open_clip_train", "torchao", "torchdata", "trl", "lightning"
+ABSENT += "onnx", "onnxruntime", "onnxscript", "build", "mkdocs", "sklearn"
 
 
 def check(folder, *arguments, **env):

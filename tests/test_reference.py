@@ -11,6 +11,8 @@ import textwrap
 import pytest
 import torch
 
+pytest.importorskip("lightning")
+
 import precision_kit as pk
 from precision_kit.amp.options import UsageError
 from precision_kit.integrations import accelerate, lightning, transformers

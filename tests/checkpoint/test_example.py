@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytest.importorskip("torchdata")
+
 import precision_kit as pk
 from examples import resumable_training
 from tests.helpers import python_env

@@ -5,18 +5,17 @@ An export takes seconds, so each covers several cases. docs/int8-export.md expor
 
 import functools
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 import transformers as tf
 from torch import nn
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import precision_kit as pk
 from tests.helpers import relative_error
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 
@@ -24,6 +23,8 @@ DYNAMIC = torch.export.Dim.DYNAMIC
 @pytest.fixture(scope="module", autouse=True)
 def _one_table_of_operators():
     """torch builds the same table for each export, which takes longer than exporting a layer."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry  # It imports onnxscript.
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))

@@ -2,7 +2,6 @@
 
 import runpy
 
-import open_clip
 import pytest
 import timm
 import torch
@@ -12,6 +11,8 @@ from torch import nn
 
 import precision_kit as pk
 from tests.helpers import ROOT
+
+open_clip = pytest.importorskip("open_clip")
 
 SWEEP = runpy.run_path(str(ROOT / "benchmarks/int8_sweep.py"))
 SAMPLE = """

@@ -1,9 +1,12 @@
 import contextlib
 import copy
 
-import lightning
 import pytest
 import torch
+
+pytest.importorskip("lightning")
+
+import lightning
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     LambdaCallback,

@@ -4,6 +4,9 @@ import gc
 
 import pytest
 import torch
+
+pytest.importorskip("lightning")
+
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from lightning.pytorch.strategies import ModelParallelStrategy
