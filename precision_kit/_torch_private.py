@@ -56,13 +56,16 @@ def process_group_timeout() -> float:
     return default_store().timeout.total_seconds()  # type: ignore[attr-defined]
 
 
-def make_next_iterator_without_draws(loader: Any) -> None:
-    """Have a `DataLoader` leave torch's global generator as it was when it next makes an iterator."""
+def make_next_iterator_without_draws(loader: Any, own_state: Tensor | None = None) -> None:
+    """Have a `DataLoader`'s next iterator leave torch's generator as it was, and its own at `own_state`."""
 
     def once() -> Any:
         del loader._get_iterator
         with torch.random.fork_rng(devices=[]):
-            return loader._get_iterator()
+            iterator = loader._get_iterator()
+        if own_state is not None and loader.generator is not None:
+            loader.generator.set_state(own_state)
+        return iterator
 
     loader._get_iterator = once
 

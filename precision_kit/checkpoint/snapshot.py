@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from precision_kit._files import FileError, format_names
 from precision_kit._tensors import is_dtensor
@@ -25,6 +26,7 @@ from precision_kit.optim.masters import optimizer_params
 from precision_kit.rng import get_rng_state
 
 VERSION_KEY, VERSION = "precision_kit_format", 1
+LOADER_GENERATOR = "precision_kit_generator"  # The key that is added to a data loader's state.
 
 Experts = dict[str, tuple[int, int]]  # By clean name: this rank's place in the expert group, and its size.
 
@@ -145,6 +147,16 @@ def _is_empty(tensor: Tensor) -> bool:
     return tensor.is_meta or is_lazy(tensor)
 
 
+def _state_of(value: Any) -> Any:
+    """The state of an object in `stateful`."""
+    if isinstance(value, nn.Module):
+        return _model_state(ModelNames(value))
+    state = value.state_dict()
+    if isinstance(value, DataLoader) and value.generator is not None:  # It shuffles the later epochs.
+        return {**state, LOADER_GENERATOR: value.generator.get_state()}
+    return state
+
+
 def capture(names: ModelNames, request: SaveRequest) -> dict[str, Any]:
     """Return this rank's state as plain data whose tensors are the live ones, not copies."""
     _, optimizer, scheduler, stateful, step, epoch, extra = request
@@ -171,10 +183,7 @@ def capture(names: ModelNames, request: SaveRequest) -> dict[str, Any]:
             "step": None if step is None else checked_counter("step", step),
             "epoch": None if epoch is None else checked_counter("epoch", epoch, numbers.Real),
             "extra": dict(extra or {}),
-            "stateful": {
-                name: _model_state(ModelNames(value)) if isinstance(value, nn.Module) else value.state_dict()
-                for name, value in (stateful or {}).items()
-            },
+            "stateful": {name: _state_of(value) for name, value in (stateful or {}).items()},
             "rank": get_rank(),
             "world_size": get_world_size(),
         }

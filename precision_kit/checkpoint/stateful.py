@@ -18,6 +18,7 @@ from precision_kit._wrappers import ModelNames
 from precision_kit.checkpoint.contents import Contents
 from precision_kit.checkpoint.encoding import KeyPath, find_tensors, map_leaves, map_tensors
 from precision_kit.checkpoint.scheduler import scheduler_state
+from precision_kit.checkpoint.snapshot import LOADER_GENERATOR
 from precision_kit.checkpoint.stored_shards import Saved, copy_like, preload
 from precision_kit.checkpoint.weights import WeightsPlan
 from precision_kit.distributed import get_world_size
@@ -136,10 +137,11 @@ class StatefulPlan:
             undo.callback(target.load_state_dict, before)
             _load(name, target, state)
         for name, loader, state in self._loaders:
+            generator = state.pop(LOADER_GENERATOR, None) if isinstance(state, dict) else None
             _load(name, loader, state)
             # The saved run drew this epoch's seed before its generators were saved. Drawing it again would
             # shift every later draw. The iterator cannot be made now: the script has yet to call set_epoch.
-            make_next_iterator_without_draws(loader)
+            make_next_iterator_without_draws(loader, generator)
 
     def apply_modules(self) -> None:
         for plan in self._module_plans:

@@ -13,6 +13,8 @@ from tests.checkpoint.runs import assert_same, build, network, refused, state_of
 SAMPLERS = {
     "shuffle": lambda data: {"shuffle": True},
     "workers": lambda data: {"shuffle": True, "num_workers": 1},
+    "generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "generator and workers": lambda data: SAMPLERS["generator"](data) | {"num_workers": 1},
     "set_epoch": lambda data: {"sampler": DistributedSampler(data, 2, 0), "drop_last": True},
 }
 
