@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from precision_kit._tensors import is_dtensor
 from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
+from precision_kit.distributed import get_world_size
 
 _MARK = "_precision_kit_expert"
 
@@ -37,6 +38,10 @@ class ExpertMark:
         had_groups = self.group is not None or self.replica_group is not None
         lost = "its mark was pickled, and a process group cannot be" if had_groups else ""
         return ExpertMark, (None, None, self.unknown or lost)
+
+    def ranks(self) -> int:
+        """The size of the group. One that is not known is taken to be the default group."""
+        return self.size or get_world_size(self.group)
 
     def resolve(self, expert_group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
         """The ranks that hold different values. None if no others do, or if a DTensor's mesh says so."""

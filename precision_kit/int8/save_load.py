@@ -14,6 +14,8 @@ from precision_kit._files.values import cast_problem, fill_ties, same_values
 from precision_kit._modules import imported_class, names_by_module
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
+from precision_kit.clipping.experts import expert_marks, module_mark
+from precision_kit.distributed import get_rank
 from precision_kit.int8 import file_format
 from precision_kit.int8.config import Int8Config
 from precision_kit.int8.convert import Model, int8_layers
@@ -76,6 +78,12 @@ def save_int8(model: nn.Module, path: FilePath) -> None:
     for name, layer in layers.items():
         layer._check_quantizable(f"The layer {name!r}")
     contents = Contents(*_tensors(view), {})
+    marks = expert_marks(list(view.model.parameters())) + [module_mark(m) for m in view.model.modules()]
+    if any(mark and mark.ranks() > 1 for mark in marks):
+        warn_caller(
+            f"This model's experts are spread over several ranks, and {path} gets only those of rank "
+            f"{get_rank()}. Give each rank its own path, or gather the experts into one model first."
+        )
     from_transformers = isinstance(
         view.model, imported_class("transformers.modeling_utils", "PreTrainedModel")
     )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer, LossScaler, clip_grad_norm_
+from precision_kit._warnings import warn_caller
 
 _OPTIONS = [p.name for p in inspect.signature(AmpOptimizer).parameters.values() if p.kind is p.KEYWORD_ONLY]
 _LAYOUT_OPTIONS = ("experts", "expert_group", "stage_group")
@@ -72,6 +73,7 @@ class AmpOptimizers:
         self.options = dict(options or {})
         if unknown := [name for name in self.options if name not in _OPTIONS]:
             raise TypeError(f"AmpOptimizer has no option {unknown[0]!r}: use {', '.join(_OPTIONS)}.")
+        self._fp16_by_default = "dtype" not in self.options and default_dtype == torch.float16
         self.dtype = self.options.pop("dtype", default_dtype)
         if self.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             error = ValueError if isinstance(self.dtype, torch.dtype) else TypeError
@@ -103,6 +105,13 @@ class AmpOptimizers:
             return known
         self.check(optimizer)
         if not isinstance(optimizer, AmpOptimizer):
+            weights = _params(optimizer) if model is None else model.parameters()
+            if self._fp16_by_default and any(weight.dtype == torch.bfloat16 for weight in weights):
+                warn_caller(
+                    "The model has bfloat16 weights, but it will compute in float16, which is the default "
+                    "and has a far smaller range. Set dtype=torch.bfloat16 in the plugin's options "
+                    "(bf16=True for the Trainer), or dtype=torch.float16 if that is what you want."
+                )
             shared = {"loss_scale": self.scaler or 1} if self.members else {}
             optimizer = AmpOptimizer(optimizer, model, dtype=self.dtype, **{**self.options, **shared})
         self.members.append(optimizer)

@@ -65,6 +65,9 @@ class StepEngine:
         self.sums, self.skips = Fp32Sums(), SkipRecord(self.params()[0].device)
         self.guard = guard or BatchNormGuard(model)
         marks.add_managed(optimizer)
+        if not use_masters:
+            for member in self.members:
+                masters.warn_if_eps_vanishes(member)
 
     def names(self) -> list[str]:
         """A name for each parameter: the model's, the group's, or else its place."""

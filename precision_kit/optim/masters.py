@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from precision_kit._tensors import HALF_DTYPES, copy_, local_shard, redistributed_grad, take_changes_
+from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import link_master, weight_of
 from precision_kit.optim import substitution
 
@@ -42,6 +43,20 @@ def check_listed_once(params: Sequence[Tensor]) -> None:
             "The optimizer lists a parameter twice, or two optimizers do, so it would be unscaled and "
             "updated twice. List each once: model.parameters() does that for tied weights."
         )
+
+
+def warn_if_eps_vanishes(optimizer: Optimizer) -> None:
+    """For an optimizer without masters. Unless they are fused, torch's divide in the weights' own dtype."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return
+    for group in optimizer.param_groups:
+        eps, in_fp16 = group.get("eps"), any(p.dtype == torch.float16 for p in group["params"])
+        if in_fp16 and isinstance(eps, float) and 0 < eps <= 2**-25 and not group.get("fused"):
+            warn_caller(
+                f"{type(optimizer).__name__}'s eps={eps:g} rounds to 0 in fp16, so without master weights a "
+                "small gradient makes its weight inf or NaN. Use master weights, or pass eps=1e-4."
+            )
+            return
 
 
 def check_added_group(optimizer: Optimizer) -> None:

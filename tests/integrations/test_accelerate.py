@@ -1,3 +1,4 @@
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -204,3 +205,10 @@ def test_a_bare_optimizer_names_the_plugin(dtype):
         else:
             with pytest.raises(RuntimeError, match="AmpAccelerator"):
                 optimizer.step()
+
+
+@pytest.mark.parametrize("amp", [None, {"dtype": torch.float16}, {"dtype": torch.bfloat16}])
+def test_bf16_weights_compute_in_fp16_unasked_only_with_a_warning(amp):
+    accelerator, model = AmpAccelerator(cpu=True, amp=amp), nn.Linear(2, 1).bfloat16()
+    with contextlib.nullcontext() if amp else pytest.warns(pk.PrecisionKitWarning, match="bfloat16 weights"):
+        accelerator.prepare(model, torch.optim.SGD(model.parameters()))

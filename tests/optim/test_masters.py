@@ -43,6 +43,17 @@ def test_without_masters_the_half_weights_are_updated(device, weights, fused, si
     assert model.w.tolist() == [0.5] * size
 
 
+@pytest.mark.parametrize("weights", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"eps": 1e-7}, {"fused": True}])
+@pytest.mark.parametrize("masters", [False, True])
+def test_a_warning_comes_exactly_where_eps_would_ruin_the_weights(weights, options, masters, recwarn):
+    weight = nn.Parameter(torch.ones(1, dtype=weights))
+    optimizer = pk.AmpOptimizer(Adam([weight], **options), master_weights=masters, loss_scale=1)
+    optimizer.backward((weight * 0).sum())
+    optimizer.step()
+    assert any("rounds to 0" in str(each.message) for each in recwarn) == weight.isnan().item()
+
+
 @pytest.mark.parametrize("how", ["load_state_dict", "through .data"])
 def test_weights_changed_outside_the_optimizer_stand(device, how):
     model, optimizer = ones(device, torch.float16, size=2, lr=1e-4)
