@@ -1,5 +1,7 @@
 """A linear layer in int8 as a differentiable function, with what it keeps for backward, and its export."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a nested function's `Tensor | None`.
+
 import contextlib
 import weakref
 from typing import Any, Literal

@@ -119,12 +119,16 @@ def _is_matrix(value: object, transposed: bool | None = None) -> bool:
     )
 
 
+def _linear_arguments(input: Tensor, weight: Any, bias: Tensor | None = None) -> tuple[Tensor, Any, Any]:
+    return input, weight, bias
+
+
 def _product(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The result in int8, if this call is a product that sums over a weight's inputs."""
     if name == "linear":
-        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-        if _is_matrix(given["weight"], transposed=False):
-            return _linear(given["input"], given["weight"]._part, given.get("bias"))
+        x, weight, bias = _linear_arguments(*args, **kwargs)
+        if _is_matrix(weight, transposed=False):
+            return _linear(x, weight._part, bias)
     elif name in ("matmul", "mm", "addmm", "__matmul__", "__rmatmul__") and not kwargs:
         left, right = args[::-1] if name == "__rmatmul__" else args[-2:]
         bias = args[0] if name == "addmm" else None
