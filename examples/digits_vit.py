@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import timm
@@ -20,6 +21,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 from tqdm import trange
 
 import precision_kit as pk
@@ -134,6 +136,12 @@ def compare_kernels(weights: Path) -> None:
 def run_interpreter(model: nn.Module) -> None:
     if importlib.util.find_spec("triton") is None:
         print("Triton is not installed, so its kernels were not run. It comes with CUDA builds of torch.")
+        return
+    triton, numpy = (TorchVersion(version(name)) for name in ("triton", "numpy"))
+    if triton < "3.7" and numpy >= "2.4":
+        print(
+            f"Triton {triton} cannot interpret its kernels with NumPy {numpy}. Install 'numpy<2.4' for that."
+        )
         return
     print(
         "One batch, forward and backward, through the planned Triton kernels in the interpreter:", flush=True
