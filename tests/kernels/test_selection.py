@@ -68,6 +68,8 @@ def test_a_backend_that_cannot_run_raises():
 def card(monkeypatch):
     """A stand-in for a GPU on which Triton starts."""
     pytest.importorskip("triton")
+    import precision_kit.kernels.triton.backend  # noqa: F401  # Imported later, it would keep the stand-in.
+
     card = types.SimpleNamespace(capability=(9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
     monkeypatch.setattr("precision_kit.kernels.triton.launcher.start_driver", lambda: None)
