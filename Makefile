@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # One test process per core suits a CPU. On a single GPU, try WORKERS=2.
 WORKERS ?= auto
 
-# The oldest torch that setup.cfg admits, with its torchvision.
-OLDEST := torch==2.9.1 torchvision==0.24.1
+# The oldest torch that setup.cfg admits, with a torchvision and a torchao that import on it.
+# Its Triton's interpreter needs a NumPy before 2.4.
+OLDEST := torch==2.9.1 torchvision==0.24.1 torchao==0.16.0 numpy==2.3.5
 
 .PHONY: demo test test-oldest lint docs
 

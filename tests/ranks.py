@@ -17,6 +17,9 @@ _CONTEXT.set_forkserver_preload(
     ["precision_kit", "pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 )
 
+# torch 2.9's schedules send an int64 to a float32 buffer as they start, and gloo aborts on that.
+PIPELINES_RUN = torch.__version__ >= "2.10" or torch.cuda.device_count() >= 2
+
 
 def _rank_main(rank, world_size, folder, function, args):
     try:

@@ -31,7 +31,7 @@ from torch.distributed.run import get_args_parser
 
 from tests.compat.isolation import stand_ins_removed_afterwards
 from tests.helpers import ROOT
-from tests.ranks import run_ranks
+from tests.ranks import PIPELINES_RUN, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n*```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
@@ -198,6 +198,8 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, folder):
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.is_script], ids=str)
 def test_a_script_runs_on_several_ranks(block, folder):
+    if "pipelining" in block.code and not PIPELINES_RUN:
+        pytest.skip("this torch's pipeline schedules do not run on gloo")
     launch = get_args_parser().parse_args(block.code.splitlines()[0].split()[2:])
     check_output(block, "".join(run_ranks(int(launch.nproc_per_node), run_on_a_rank, block, folder)))
 

@@ -22,8 +22,8 @@ KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_floa
      (120, "bfloat16")],
 )  # fmt: skip
 def test_the_audit_is_clean(capsys, request, arch, dtype):
-    if arch == 100 and tiles.triton_version() < (3, 6):
-        request.applymarker(pytest.mark.xfail(reason="Triton 3.5 spills 32 bytes of a quantizer on sm_100"))
+    if arch in (80, 100) and tiles.triton_version() < (3, 6):
+        request.applymarker(pytest.mark.xfail(reason="Triton 3.5 spills a few bytes on sm_80 and sm_100"))
     status = cli.main(["audit", "--arch", str(arch), "--dtype", dtype])
     report = capsys.readouterr().out
     assert status == 0 and "all clean" in report, report

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import precision_kit as pk
 from precision_kit import amp
 from tests.optim.toys import assert_identical
-from tests.ranks import run_ranks
+from tests.ranks import PIPELINES_RUN, run_ranks
 
 
 class Weights(nn.Module):
@@ -275,7 +275,7 @@ CASES = [
     a_plain_backward_through_reentrant_checkpoints,
     fsdp_sums_in_fp32,
     a_clip_through_sharded_masters,
-    pipeline_stages_train_like_one_model,
+    *([pipeline_stages_train_like_one_model] if PIPELINES_RUN else []),
     a_stage_that_sees_no_loss,
     ranks_catch_up_after_join,
     apex_ranks_catch_up_after_join,
