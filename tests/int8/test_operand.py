@@ -230,7 +230,9 @@ def test_compiled_and_exported_parents_run_in_int8(inference):
     grads = (torch.autograd.grad(y.sum(), list(model.parameters())) for y in (out, expected))
     torch.testing.assert_close(*grads)
     for strict in (False, True):
-        assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), expected)
+        program = torch.export.export(model, (x,), strict=strict)
+        assert torch.equal(program.module()(x), expected)
+        assert program.state_dict.keys() >= dict(model.named_parameters()).keys()
 
 
 @pytest.mark.parametrize("inference", [False, True])

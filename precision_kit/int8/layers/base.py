@@ -78,6 +78,9 @@ class Int8Layer(nn.Module):
         int8_original_dtype: The dtype of the float weights that an inference layer has dropped.
     """
 
+    # Without this, torch 2.9's strict export bypasses `__getattr__`, and runs a parent's product in float.
+    torchdynamo_force_dynamic = True
+
     int8_config: Int8Config
     int8_original_dtype: torch.dtype
     _float_class: type[nn.Module]
