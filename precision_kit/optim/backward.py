@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from precision_kit._tensors import is_dtensor, local_shard, outside_autocast, to_device
-from precision_kit._torch_private import after_all_backward_callbacks, inside_reentrant_backward
+from precision_kit._torch_private import after_all_backward_callbacks, inside_reentrant_backward, map_tensors
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim import marks
@@ -47,7 +47,20 @@ def _watched_class(base: type[Tensor], on_read: Callable[[], None]) -> type[Tens
 
         return method
 
-    members = {name: as_base(name) for name in ("__reduce_ex__", "__deepcopy__")}
+    def dispatch(cls: type[Tensor], func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an operator on plain DTensors. torch 2.9 refuses a view whose class is not its base's."""
+        with contextlib.ExitStack() as stack:
+
+            def as_plain(master: Tensor) -> None:
+                stack.callback(setattr, master, "__class__", cls)
+                master.__class__ = base
+
+            map_tensors(cls, as_plain, (args, kwargs))
+            return func(*args, **(kwargs or {}))
+
+    members: dict[str, Any] = {name: as_base(name) for name in ("__reduce_ex__", "__deepcopy__")}
+    if base is not Tensor:
+        members["__torch_dispatch__"] = classmethod(dispatch)
     grad = property(read, plain.__set__)
     functions = {"__torch_function__": torch.nn.Parameter.__torch_function__}  # Results stay plain.
     return type(base.__name__, (base,), {"__slots__": (), "grad": grad, **members, **functions})
