@@ -183,4 +183,4 @@ def test_a_wrong_kernel_is_caught_before_it_is_used(device, rows_taken, monkeypa
     monkeypatch.setattr(adam, "is_usable", functools.cache(adam.is_usable.__wrapped__))
     with pytest.warns(RuntimeWarning, match="torch's slower step.*master differs") as caught:
         assert steps_of_one_weight(device) == [-0.75] * 3
-    assert len(caught) == 1 and not rows_taken
+    assert sum(issubclass(each.category, RuntimeWarning) for each in caught) == 1 and not rows_taken
