@@ -24,8 +24,10 @@ def refuse_torchscript_exporter() -> None:
 
 def _rotated(values: Tensor, inverse: bool = False) -> Tensor:
     # A node, because torch 2.9's exporter loses a `torch.tensor` that is made while it decomposes.
-    entries = {"value_floats": [value for row in rotation_rows() for value in row]}
-    rotation = torch.onnx.ops.symbolic("Constant", [], entries, dtype=torch.float32, shape=(BLOCK * BLOCK,))
+    entries = [value for row in rotation_rows() for value in row]
+    rotation = torch.onnx.ops.symbolic(
+        "Constant", [], {"value_floats": entries}, dtype=torch.float32, shape=(BLOCK * BLOCK,)
+    )
     rotation = rotation.reshape(BLOCK, BLOCK).to(values.device)
     blocks = values.reshape(values.shape[0] * (values.shape[1] // BLOCK), BLOCK)
     return (blocks @ (rotation.t() if inverse else rotation)).reshape(values.shape)
