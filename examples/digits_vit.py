@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import timm
@@ -137,7 +136,7 @@ def run_interpreter(model: nn.Module) -> None:
     if importlib.util.find_spec("triton") is None:
         print("Triton is not installed, so its kernels were not run. It comes with CUDA builds of torch.")
         return
-    triton, numpy = (TorchVersion(version(name)) for name in ("triton", "numpy"))
+    triton, numpy = (TorchVersion(importlib.import_module(name).__version__) for name in ("triton", "numpy"))
     if triton < "3.7" and numpy >= "2.4":
         print(
             f"Triton {triton} cannot interpret its kernels with NumPy {numpy}. Install 'numpy<2.4' for that."

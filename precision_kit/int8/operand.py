@@ -120,6 +120,7 @@ def _is_matrix(value: object, transposed: bool | None = None) -> bool:
 
 
 def _linear_arguments(input: Tensor, weight: Any, bias: Tensor | None = None) -> tuple[Tensor, Any, Any]:
+    """The arguments of `F.linear`, by position or by name. torch 2.9 cannot compile a `zip(strict=False)`."""
     return input, weight, bias
 
 
