@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from precision_kit._torch_private import ops_are_intercepted, sparse_values
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # In elements. A GPU works on a smaller tensor for less time than a launch takes, so those are packed.
 _WORTH_A_LAUNCH = 1 << 22
@@ -27,10 +29,26 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def local_shards(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """`local_shard` of each, at no Python call for a plain tensor."""
+    return [tensor if type(tensor) in PLAIN_TYPES else local_shard(tensor) for tensor in tensors]
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel can read at its address. FSDP frees storage, and some zeros of autograd have none."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
+def gradients_of(params: Iterable[Tensor]) -> list[Tensor]:
+    return [grad for param in params if (grad := param.grad) is not None]
+
+
 def redistributed_grad(param: Tensor) -> Tensor | None:
     """`param.grad`, laid out like `param`. Tensor parallelism can leave it as a partial sum on each rank."""
     grad = param.grad
-    if grad is not None and is_dtensor(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
+    if type(grad) is Tensor or grad is None or not is_dtensor(grad):
+        return grad
+    if grad.placements != param.placements:  # type: ignore[attr-defined]
         param.grad = grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
     return grad
 
@@ -91,12 +109,13 @@ def _apply_elementwise_(operation: Callable[..., object], rows: Iterable[Sequenc
 
 def _same_bits_on_cpu(first: Tensor, second: Tensor) -> bool:
     """A test that is ten times as fast as `where` on a CPU. False wherever it cannot be made without cost."""
-    pair = first, second
     if not first.is_cpu or ops_are_intercepted() or first.numel() % 4 or first.numel() == 0:
         return False
-    if not all(tensor.is_contiguous() and tensor.storage_offset() % 4 == 0 for tensor in pair):
+    if not (first.is_contiguous() and second.is_contiguous()):
         return False
-    return torch.equal(*(tensor.view(-1).view(torch.int64) for tensor in pair))
+    if first.storage_offset() % 4 or second.storage_offset() % 4:
+        return False
+    return torch.equal(first.view(-1).view(torch.int64), second.view(-1).view(torch.int64))
 
 
 def _take_changes(wide: Tensor, narrow: Tensor, before: Tensor | None = None) -> None:
@@ -113,7 +132,7 @@ def take_changes_(wide: Sequence[Tensor], narrow: Sequence[Tensor], before: Sequ
     Values are compared because an edit through `.data` leaves no other sign.
     """
     columns = (wide, narrow, before) if before else (wide, narrow)
-    _apply_elementwise_(_take_changes, ([*map(local_shard, row)] for row in zip(*columns, strict=True)))
+    _apply_elementwise_(_take_changes, zip(*map(local_shards, columns), strict=True))
 
 
 def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
@@ -122,21 +141,27 @@ def _multiply_in_fp32(factor: Tensor, tensor: Tensor) -> None:
     tensor.mul_(factor.view([1] * tensor.dim()))
 
 
-def _stored_values(tensor: Tensor) -> Tensor:
-    tensor = local_shard(tensor)
-    return tensor if tensor.layout == torch.strided else sparse_values(tensor)
-
-
 @torch.no_grad()
 def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    """Multiply each tensor once by a 0-d factor, in fp32 or wider, without reading the factor."""
-    tensors = list({id(tensor): tensor for tensor in tensors}.values())
-    values = [_stored_values(tensor) for tensor in tensors]
+    """Multiply each tensor once by a 0-d factor, in fp32 or wider. The host never waits for the factor."""
+    if (
+        type(factor) is Tensor
+        and factor.is_cpu
+        and not ops_are_intercepted()
+        and not is_compiling()
+        and factor == 1
+    ):
+        return
+    tensors = list({id(tensor): tensor for tensor in tensors}.values())[::-1]  # The norm read these last.
+    values = [each if each.layout == torch.strided else sparse_values(each) for each in local_shards(tensors)]
     for (device, dtype), indices in indices_by_device_and_dtype(values).items():
         multiplier = to_device(factor, device).to(torch.promote_types(dtype, torch.float32))
         if dtype in HALF_DTYPES:
             multiply = functools.partial(_multiply_in_fp32, multiplier)
             _apply_elementwise_(multiply, ([values[index]] for index in indices))
+        elif not is_compiling() and any([values[i].is_conj() or values[i].is_neg() for i in indices]):  # noqa: C419
+            for index in indices:  # No foreach op writes to such a view.
+                values[index].mul_(multiplier)
         else:
             torch._foreach_mul_([values[index] for index in indices], multiplier)
     torch.autograd.graph.increment_version(tensors)  # Not every foreach kernel does, nor an edit of a part.
@@ -146,10 +171,10 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy dense tensors pair by pair, converting dtypes. Sharded pairs are laid out alike."""
     batches: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
+    for target, source in zip(local_shards(targets), local_shards(sources), strict=True):
         batch = batches.setdefault((target.device, target.dtype, source.dtype), ([], []))
-        batch[0].append(local_shard(target))
-        batch[1].append(local_shard(source))
+        batch[0].append(target)
+        batch[1].append(source)
     for batch in batches.values():
         torch._foreach_copy_(*batch)
 

@@ -7,11 +7,10 @@ override, and what a wrapper would slow down. A name that is only bound here cos
 
 import contextlib
 import copy
+import ctypes
 import functools
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
@@ -28,6 +27,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def inside_func_transform() -> bool:
     """Whether `vmap`, `grad` or another transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def sm_carveout() -> int | None:
+    """How many multiprocessors torch has been told to keep its matrix products off, if it has been."""
+    return torch._C._get_sm_carveout_experimental()
+
+
+def may_write(target: object) -> bool:
+    """Whether a traced graph's node with this target could change a tensor in place."""
+    if isinstance(target, torch._ops.OpOverload):
+        return target._schema.is_mutable
+    return isinstance(target, torch._ops.HigherOrderOperator)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -56,18 +67,26 @@ def process_group_timeout() -> float:
     return default_store().timeout.total_seconds()  # type: ignore[attr-defined]
 
 
-def make_next_iterator_without_draws(loader: Any, own_state: Tensor | None = None) -> None:
-    """Have a `DataLoader`'s next iterator leave torch's generator as it was, and its own at `own_state`."""
+def make_next_iterator_within(loader: Any, context: contextlib.AbstractContextManager[Any]) -> None:
+    """Have a `DataLoader` make its next iterator inside `context`."""
 
     def once() -> Any:
         del loader._get_iterator
-        with torch.random.fork_rng(devices=[]):
-            iterator = loader._get_iterator()
-        if own_state is not None and loader.generator is not None:
-            loader.generator.set_state(own_state)
-        return iterator
+        with context:
+            return loader._get_iterator()
 
     loader._get_iterator = once
+
+
+def batches_into_epoch(loader: Any) -> int | None:
+    """How many batches a `StatefulDataLoader`'s iterator has given. None if it has no epoch under way."""
+    iterator = loader._iterator
+    return None if iterator is None or iterator._finished else iterator._num_yielded
+
+
+def has_unused_iterator(loader: Any) -> bool:
+    """Whether a `StatefulDataLoader` has begun an epoch only to answer `state_dict`."""
+    return loader._initial_iter_for_state_dict and batches_into_epoch(loader) == 0
 
 
 def is_exporting() -> bool:
@@ -97,6 +116,10 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The pack and the unpack function that are in force, or None."""
+
+
 def viewed_tensor(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else `tensor` itself."""
     return tensor if tensor._base is None else tensor._base
@@ -121,25 +144,11 @@ def cpu_has_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
 
 
-def is_forward_pass(frame: FrameType | None) -> bool:
-    """Whether `frame` runs as part of a module's forward pass, or of its recomputation by a checkpoint.
-
-    A module's hooks do not, and nor do torch's own utilities, such as `parametrize`.
-    """
-    callee = None
-    while frame is not None:
-        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
-        if name == "forward" or module == "torch.utils.checkpoint":
-            return True
-        if callee is None and module.startswith("torch."):
-            return False
-        if module == "torch.nn.modules.module" and name in (
-            "_call_impl",
-            "inner",
-        ):  # `inner` also runs hooks.
-            return name == "_call_impl" or callee is getattr(frame.f_locals["forward_call"], "__code__", None)
-        callee, frame = frame.f_code, frame.f_back
-    return False
+def openmp_function(name: str) -> int | None:
+    """The address of a function of the OpenMP runtime that torch's own ops use, if they use one."""
+    # A library's handle also finds the symbols of those that it depends on.
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -163,15 +172,63 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def after_all_backward_callbacks(callback: Callable[[], None]) -> None:
-    """From a hook: run `callback` after the callbacks with which DDP and FSDP end this backward pass."""
-    after_backward(lambda: after_backward(callback))
+def versions_of(tensors: Iterable[Any]) -> list[int]:
+    """`version_of` each tensor, or 0 for one without. Foreach ops and FSDP2 count on a DTensor's shard."""
+    tensors = list(tensors)
+    if not any(hasattr(cls, "_local_tensor") for cls in set(map(type, tensors))):
+        with contextlib.suppress(RuntimeError):  # An inference tensor has none.
+            return [tensor._version for tensor in tensors]
+    return [
+        0
+        if tensor.is_inference()
+        else tensor._version
+        + (shard._version if (shard := getattr(tensor, "_local_tensor", None)) is not None else 0)
+        for tensor in tensors
+    ]
 
 
-def inside_reentrant_backward() -> bool:
-    """From a tensor's hook: whether a custom Function, such as a reentrant checkpoint, started this pass."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame in frames)
+def inside_backward() -> bool:
+    """Whether autograd has called this code, as a hook or as part of a custom Function."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_accumulate(leaf: Tensor) -> bool:
+    """From a leaf's hook: whether the pass adds to its `.grad`, as `torch.autograd.grad` does not."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` after DDP's and FSDP's own, when the pass and any round it have ended.
+
+    A pass is nested if a node of another has started it, as a reentrant checkpoint does. The nodes behind
+    that one run in the outer pass, so a hook on them can wait for its end.
+    """
+    handles: list[Any] = []
+
+    def in_outer_pass(_: object) -> None:
+        if handles:
+            while handles:
+                handles.pop().remove()
+            after_outermost_backward(callback)
+
+    def at_end() -> None:
+        outer = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        behind = [] if outer is None else [node for node, _ in outer.next_functions if node is not None]
+        handles.extend(node.register_prehook(in_outer_pass) for node in behind)
+        if not behind:
+            callback()
+
+    after_backward(lambda: after_backward(at_end))
+
+
+def checkpointed_function(node: object) -> object:
+    """What the autograd node of a reentrant checkpoint runs again, or None for any other node."""
+    return getattr(node, "run_function", None)
 
 
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
@@ -195,6 +252,17 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def own_step_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """The hooks of this optimizer alone that run before its step, and those that run after it."""
+    before, after = (list(vars(optimizer).get(name, {}).values()) for name in STEP_HOOK_TABLES)
+    return before, after
+
+
+def run_post_hook_first(optimizer: Optimizer, handle: Any) -> None:
+    """Move the hook for which `register_step_post_hook` gave this handle ahead of the others."""
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+
+
 def state_dict_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]]:
     """The hooks of `register_<event>_hook`, where `event` is "state_dict_pre", for example."""
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
@@ -212,33 +280,62 @@ def join_config(joinable: object) -> Any:
     return config if config is not None and config.enable else None
 
 
-class FsdpGroup(NamedTuple):
-    """Parameters that FSDP2 reduces together, and how it treats the coming backward pass."""
+def has_flat_shards(params: Iterable[Tensor]) -> bool:
+    """Whether FSDP1 has flattened any of these. Its shards are plain tensors that look whole."""
+    return any([vars(p).get("_is_flat_param") or vars(p).get("_fsdp_flattened") for p in params])  # noqa: C419
 
-    params: list[Tensor]
-    reduces: bool  # False while its gradient sync is off.
-    finishes: bool  # Whether the pass waits for the reduction before it ends.
-    reduce_dtype: torch.dtype | None
+
+class FsdpGroup(NamedTuple):
+    """Parameters that FSDP2 gathers and reduces together."""
+
+    state: Any
+    group: Any
+
+    @property
+    def modules(self) -> Sequence[nn.Module]:
+        return self.group.modules
+
+    def leaves(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each sharded parameter, with the whole one that autograd sees, from the first forward pass on."""
+        return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in self.group.fsdp_params]
+
+    def unreduced(self) -> list[Tensor]:
+        """The sharded parameters for which FSDP2 holds a gradient back, since its sync is off."""
+        return [
+            param.sharded_param
+            for param, (_, whole) in zip(self.group.fsdp_params, self.leaves(), strict=True)
+            if param.unsharded_accumulated_grad is not None or (whole is not None and whole.grad is not None)
+        ]
+
+    def widen_unreduced_sums(self) -> None:
+        """While the sync is off, FSDP2 sums passes in its `reduce_dtype`. If that is half, make it fp32."""
+        group = self.group
+        if not (group.reduce_grads and group.all_reduce_grads):
+            for param in group.fsdp_params:
+                dtype = getattr(param, "reduce_dtype", None) or getattr(param, "param_dtype", None)
+                if (dtype or param.sharded_param.dtype) in (torch.float16, torch.bfloat16):
+                    param.reduce_dtype = group._reduce_dtype = torch.float32
+
+    def wait_for_reduction(self) -> None:
+        """After a pass: FSDP2 has waited already, unless `set_is_last_backward(False)` told it not to."""
+        if not self.state._state_ctx.is_last_backward and self.group.reduce_grads:
+            self.group.finalize_backward()
 
 
 def fsdp_groups() -> Iterator[FsdpGroup]:
     """The groups of every live module that went through `fully_shard`."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-    states: list[Any] = [reference() for reference in _module_state_mapping.values()]
+    states: list[Any] = [reference() for reference in list(_module_state_mapping.values())]
     for state in (state for state in states if isinstance(state, FSDPState)):
         # Older releases of torch have at most one group for a module.
         groups = (
             state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         )
-        for group in filter(None, groups):
-            yield FsdpGroup(
-                [param.sharded_param for param in group.fsdp_params],
-                group.reduce_grads and group.all_reduce_grads,
-                state._state_ctx.is_last_backward,
-                group.mp_policy.reduce_dtype,
-            )
+        yield from (FsdpGroup(state, group) for group in filter(None, groups))
 
 
 jit_tracing_state = torch._C._get_tracing_state
@@ -255,6 +352,10 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 update_scale_ = torch._amp_update_scale_
 """`GradScaler`'s rule as one op: `(scale, clean_steps, found_inf, growth, backoff, interval)`."""
+
+
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+"""Whether these are zeros without memory, which cannot be written to. The derivative of `sgn` is such."""
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -400,11 +501,14 @@ def forward_without_reducer(ddp: DistributedDataParallel, /, *args: Any, **kwarg
     return ddp._run_ddp_forward(*args, **kwargs)
 
 
+def hidden_from_ddp(module: nn.Module) -> set[str]:
+    """The names of the parameters and buffers that DDP has been told to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def hide_from_ddp(module: nn.Module, names: Sequence[str]) -> None:
     """Have DDP neither broadcast nor reduce these parameters and buffers, nor those hidden before."""
-    hidden = {*names}
-    if hasattr(module, "_ddp_params_and_buffers_to_ignore"):
-        hidden.update(cast(Any, module._ddp_params_and_buffers_to_ignore))
+    hidden = {*names, *hidden_from_ddp(module)}
     # DDP spells a parameter of the root module ".name" in one place and "name" in another.
     hidden |= {f".{name}" for name in hidden if "." not in name}
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, sorted(hidden))

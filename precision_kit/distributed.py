@@ -1,13 +1,17 @@
 """Starting a process group, and queries that work with or without one."""
 
 import datetime
+import io
 import os
+import pickle
 import re
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from precision_kit._tensors import is_dtensor
 
 __all__ = ["all_gather", "get_rank", "get_world_size", "init_distributed", "is_main_process"]
 
@@ -160,6 +164,31 @@ def _gather_objects(value: object, group: "dist.ProcessGroup | None") -> list[An
     return gathered
 
 
+def _gather_onto_own_devices(value: object, group: "dist.ProcessGroup | None") -> list[Any]:
+    """Gather any objects. Their tensors travel on the CPU, or each would land on its sender's GPU."""
+    own: dict[str, torch.device] = {}
+    tensors: dict[int, tuple[Tensor, Tensor]] = {}  # The first of each keeps its id from being used again.
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: object) -> tuple[int, str] | None:
+            if not isinstance(item, Tensor) or item.is_meta or is_dtensor(item):
+                return None
+            own.setdefault(item.device.type, item.device)
+            tensors[id(item)] = item, item.detach().cpu()
+            return id(item), item.device.type
+
+    def unpack(data: bytes, sent: dict[int, Tensor]) -> Any:
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, name: tuple[int, str]) -> Tensor:
+                return sent[name[0]].to(own.get(name[1], name[1]))
+
+        return Unpacker(io.BytesIO(data)).load()
+
+    Packer(buffer := io.BytesIO()).dump(value)
+    message = buffer.getvalue(), {number: on_cpu for number, (_, on_cpu) in tensors.items()}
+    return [unpack(*received) for received in _gather_objects(message, group)]
+
+
 def all_gather(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     """Collect one value from each rank. All ranks of the group must call this.
 
@@ -170,7 +199,7 @@ def all_gather(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any
 
     Returns:
         The values in the order of the ranks, or `[value]` if there is no process group. Tensors arrive
-            detached, on the device of this rank's own.
+            detached. One from another rank's GPU, even inside an object, arrives on this rank's GPU.
 
     Example:
         >>> pk.all_gather({"correct": 3})
@@ -183,7 +212,7 @@ def all_gather(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any
     dense = type(value) is Tensor and value.layout == torch.strided
     headers = _gather_objects((value.shape, value.dtype) if dense else None, group)
     if None in headers:
-        return _gather_objects(value.cpu() if dense else value, group)
+        return _gather_onto_own_devices(value, group)
     # As bytes, so that one collective serves any shapes and dtypes.
     sizes = [shape.numel() * dtype.itemsize for shape, dtype in headers]
     payload = torch.zeros(max(*sizes, 1), dtype=torch.uint8, device=collective_device(group, value.device))

@@ -49,6 +49,15 @@ def _without_arrays(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
+def get_host_state() -> dict[str, Any]:
+    """The states of the generators that are not on a GPU."""
+    return {
+        "python": random.getstate(),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+    }
+
+
 def get_rng_state() -> dict[str, Any]:
     """Capture the global random generators of Python, NumPy and torch.
 
@@ -65,12 +74,7 @@ def get_rng_state() -> dict[str, Any]:
     cuda = None
     if torch.cuda.is_initialized():
         cuda = {"current": torch.cuda.current_device(), "states": torch.cuda.get_rng_state_all()}
-    return {
-        "python": random.getstate(),
-        "numpy": _without_arrays(np.random.get_state(legacy=False)),
-        "torch": torch.get_rng_state(),
-        "cuda": cuda,
-    }
+    return {**get_host_state(), "cuda": cuda}
 
 
 def check_rng_state(state: Mapping[str, Any]) -> None:
@@ -89,7 +93,7 @@ def check_rng_state(state: Mapping[str, Any]) -> None:
         ) from error
 
 
-def _set_host(state: Mapping[str, Any]) -> None:
+def set_host_state(state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].cpu())
@@ -118,7 +122,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
         ValueError: If `state` is anything else. No generator has changed then.
     """
     check_rng_state(state)
-    _set_host(state)
+    set_host_state(state)
     if state["cuda"] is None:
         torch.cuda.manual_seed_all(torch.initial_seed())
     elif torch.cuda.is_available():
@@ -141,7 +145,7 @@ def temporary_seed(seed: int) -> Iterator[None]:
     """
     seed, state = _checked_seed(seed), get_rng_state()
     with contextlib.ExitStack() as stack:
-        stack.callback(_set_host, state)
+        stack.callback(set_host_state, state)
         if state["cuda"] is None:
             stack.enter_context(keeping_queued_seeds())
         else:

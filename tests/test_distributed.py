@@ -1,10 +1,12 @@
 import os
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import precision_kit as pk
+from precision_kit.samples import tensors_in
 from tests.helpers import run_torchrun
 from tests.ranks import run_ranks
 
@@ -73,6 +75,7 @@ def test_a_bad_launch(launch, variables, options, message):
         launch(variables, **options)
 
 
+@pytest.mark.slow
 def test_real_torchrun(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -92,6 +95,7 @@ def values(rank, device):
         torch.tensor(rank == 1, device=device),
         torch.ones([2] * rank, device=device, dtype=(torch.int8, torch.float64, torch.complex64)[rank]),
         {"rank": rank, "sizes": [rank] * rank},
+        {"loss": torch.ones(rank + 1, device=device, requires_grad=True) * 2, "on the host": torch.ones(1)},
         None if rank else torch.ones(2),
     ]
 
@@ -107,3 +111,16 @@ def test_all_gather_takes_uneven_tensors_and_objects():
     expected = list(zip(*(values(rank, "cpu") for rank in range(3)), strict=True))
     for gathered in run_ranks(3, gather):
         torch.testing.assert_close(gathered, expected, rtol=0, atol=0)
+
+
+def test_a_tensor_inside_an_object_travels_on_the_cpu_and_arrives_here(device, monkeypatch):
+    def all_gather_object(gathered, value, group):
+        assert all(tensor.is_cpu for tensor in tensors_in(value))
+        gathered[:] = [value] * 2
+
+    monkeypatch.setattr(pk.distributed, "get_world_size", lambda group=None: 2)
+    monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
+    value = types.SimpleNamespace(loss=torch.ones(2, device=device, requires_grad=True), count=torch.ones(1))
+    for received in pk.all_gather(value):
+        assert (received.loss.device, received.loss.requires_grad) == (device, False)
+        assert received.loss.tolist() == [1, 1] and received.count.is_cpu

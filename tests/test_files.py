@@ -54,4 +54,4 @@ def test_urls_are_refused(path):
 
 @pytest.mark.parametrize("path", ["runs/12:30/a.pt", "lr:0.1/a.pt", "~no-such-user.pt", "a b/é.pt"])
 def test_odd_names_are_paths(path):
-    assert checked_path(path) == Path(path)
+    assert checked_path(path) == Path(path).resolve()

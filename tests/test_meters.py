@@ -188,6 +188,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_with_different_meters_synchronize_repeatedly(tmp_path):
     def rank(number):
         return run_python("-c", TWO_RANKS, number, (tmp_path / "store").as_uri(), timeout=180).stdout

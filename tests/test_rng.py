@@ -63,6 +63,7 @@ def test_a_temporary_seed_leaves_no_trace_even_if_the_block_raises(device):
     assert (first, draw(device)) == expected
 
 
+@pytest.mark.slow
 def test_nothing_starts_cuda():
     run_python(
         "-c",

@@ -5,6 +5,7 @@ import copy
 import datetime
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -22,11 +23,12 @@ from tests.helpers import ROOT, run_python
 
 # The private names that the package uses directly, and where. The last tests of this file cover them.
 USED_DIRECTLY = {
-    "_apply": ("int8/layers/base.py", "vision/frozen_batch_norm.py"),
-    "_load_from_state_dict": ("int8/layers/base.py", "vision/frozen_batch_norm.py"),
+    "_apply": ("int8/layers/storage.py", "vision/frozen_batch_norm.py"),
+    "_save_to_state_dict": ("int8/layers/state_dict.py",),
+    "_load_from_state_dict": ("int8/layers/state_dict.py", "vision/frozen_batch_norm.py"),
     "_parameters": ("int8/",),
     "_buffers": ("int8/", "vision/frozen_batch_norm.py"),
-    "_base": ("int8/operand.py",),
+    "_base": ("int8/layers/operand.py",),
     "_int_mm": ("cli/bench/",),
 }
 SOURCES = {
@@ -45,6 +47,7 @@ def one_rank(monkeypatch):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_no_other_module_uses_a_private_name_unless_it_is_listed():
     optimizer = torch.optim.SGD([torch.ones(1)])
     owners = (
@@ -77,6 +80,21 @@ def test_a_func_transform_is_noticed():
     assert not private.inside_func_transform()
 
 
+def test_the_carveout_is_the_one_that_was_set():
+    torch._C._set_sm_carveout_experimental(16)
+    try:
+        assert private.sm_carveout() == 16
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert private.sm_carveout() is None
+
+
+def test_the_ops_that_may_write():
+    aten = torch.ops.aten
+    targets = aten.add_.Tensor, aten.add.out, torch.ops.higher_order.cond, aten.add.Tensor, "a placeholder"
+    assert [*map(private.may_write, targets)] == [True, True, True, False, False]
+
+
 def test_a_callback_runs_after_the_last_gradient():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 3
@@ -94,9 +112,19 @@ def test_archive_offsets_lead_to_a_tensors_bytes(tmp_path):
 
 def test_a_loader_can_make_one_iterator_without_drawing():
     loader, before = torch.utils.data.DataLoader([1, 2]), torch.get_rng_state()
-    private.make_next_iterator_without_draws(loader)
+    private.make_next_iterator_within(loader, torch.random.fork_rng(devices=[]))
     assert len(list(loader)) == 2 and torch.equal(torch.get_rng_state(), before)
     assert len(list(loader)) == 2 and not torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_loaders_place_in_its_epoch_is_known():
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader([1, 2])
+    assert private.batches_into_epoch(loader) is None
+    loader.state_dict()
+    assert private.has_unused_iterator(loader) and iter(loader) and not private.has_unused_iterator(loader)
+    assert [private.batches_into_epoch(loader) for _ in loader] == [1, 2]
+    assert private.batches_into_epoch(loader) is None
 
 
 def test_compiling_is_told_from_exporting():
@@ -160,22 +188,18 @@ def test_vnni_is_what_the_kernel_reports():
     assert private.cpu_has_vnni() == ("avx512_vnni" in Path("/proc/cpuinfo").read_text())
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_forward_pass_is_told_from_its_hooks(hooked):
-    seen = []
-
-    def look(*arguments):
-        seen.append(private.is_forward_pass(sys._getframe()))
-        return arguments[-1]
-
-    module = type("Renamed", (torch.nn.Module,), {"forward": look})()
-    if hooked:
-        module.register_forward_hook(lambda *arguments: look(*arguments))
-    module(0)
-    look(0)
+def test_a_checkpoints_unpack_hook_lives_as_long_as_it_may_recompute():
+    hooks = []
     x = torch.ones(1, requires_grad=True)
-    checkpoint(lambda x: look(x).exp(), x, use_reentrant=False).backward()
-    assert seen == [True, *[False] * hooked, False, True, True]
+    out = checkpoint(
+        lambda x: hooks.append(weakref.ref(private.saved_tensors_hooks()[1])) or x.exp(),
+        x,
+        use_reentrant=False,
+    )
+    out.backward(retain_graph=True)
+    assert private.saved_tensors_hooks() is None and hooks[0]() is not None
+    out.backward()
+    assert hooks[0]() is None
 
 
 def test_a_marked_function_runs_while_tracing():
@@ -202,21 +226,34 @@ def test_a_version_counts_writes():
     assert private.version_of(x) + 1 == private.version_of(x.add_(1))
 
 
-def test_a_callback_runs_after_those_queued_later():
-    x, seen = torch.ones(2, requires_grad=True), []
-    y = x * 3
-    y.register_hook(lambda _: private.after_all_backward_callbacks(lambda: seen.append("ours")))
+def test_versions_count_writes_too():
+    with torch.inference_mode():
+        uncounted = torch.ones(1)
+    assert private.versions_of([torch.ones(1).add_(1), uncounted]) == [1, 0]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_a_callback_runs_last_in_the_outermost_pass(depth):
+    x, weight, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: private.after_outermost_backward(lambda: seen.append("ours")))
     x.register_hook(lambda _: private.after_backward(lambda: seen.append("theirs")))
-    y.sum().backward()
+
+    def nested(x, depth):
+        return checkpoint(nested, x, depth - 1, use_reentrant=True) if depth else x * weight
+
+    loss = nested(x * 3, depth)
+    assert private.checkpointed_function(loss.grad_fn) is (nested if depth else None)
+    loss.backward()
     assert seen == ["theirs", "ours"]
 
 
-def test_a_reentrant_pass_is_noticed():
-    x, weight, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
-    weight.register_hook(lambda _: seen.append(private.inside_reentrant_backward()))
-    for reentrant in (False, True):
-        checkpoint(lambda x: x * weight, x, use_reentrant=reentrant).backward()
-    assert seen == [False, True]
+def test_a_hook_can_tell_whether_its_pass_accumulates():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append((private.inside_backward(), private.will_accumulate(weight))))
+    (weight * 2).backward()
+    (weight * 2).backward(inputs=[weight])
+    torch.autograd.grad(weight * 2, weight)
+    assert seen == [(True, True), (True, True), (True, False)] and not private.inside_backward()
 
 
 def test_what_a_scheduler_looks_for(recwarn):
@@ -238,6 +275,15 @@ def test_an_optimizers_hooks_are_found():
     for event in ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"):
         with getattr(optimizer, f"register_{event}_hook")(print):
             assert private.state_dict_hooks(optimizer, event) == [print]
+
+
+def test_a_post_hook_can_run_first():
+    optimizer, calls = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
+    first, second = (lambda *_: calls.append(1)), (lambda *_: calls.append(2))
+    optimizer.register_step_post_hook(second)
+    private.run_post_hook_first(optimizer, optimizer.register_step_post_hook(first))
+    optimizer.step()
+    assert calls == [1, 2] and private.own_step_hooks(optimizer) == ([], [first, second])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
@@ -268,19 +314,36 @@ def test_what_fsdp_tells_of_a_module(one_rank):
 
     model = nn.Sequential(nn.Linear(3, 2, bias=False))
     assert not private.is_managed_by_fsdp(model[0])
-    policy = MixedPrecisionPolicy(reduce_dtype=torch.float64)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     fully_shard(model, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
     assert private.is_managed_by_fsdp(model[0])
     (chunk,) = private.local_chunks(model[0].weight)
     assert (tuple(chunk.offsets), tuple(chunk.sizes)) == ((0, 0), (2, 3))
 
-    def settings():
-        return [group[1:] for group in private.fsdp_groups() if group.params[0] is model[0].weight]
-
-    assert settings() == [(True, True, torch.float64)]
-    model.set_requires_gradient_sync(False)
+    weight = model[0].weight
+    (group,) = (group for group in private.fsdp_groups() if group.leaves()[0][0] is weight)
+    assert group.leaves()[0][1] is None and list(group.modules) == [model]
     model.set_is_last_backward(False)
-    assert settings() == [(False, False, torch.float64)]
+    for sync, value in [(False, 256), (False, 1), (True, 1)]:
+        model.set_requires_gradient_sync(sync)
+        loss = model(torch.full((3,), float(value))).sum()
+        group.widen_unreduced_sums()
+        loss.backward()
+        group.wait_for_reduction()
+        assert len(group.unreduced()) == (not sync)
+    assert weight.grad.to_local()[0, 0] == 258 and group.leaves()[0][1].shape == (2, 3)
+    before = private.versions_of([weight.grad])
+    weight.grad.to_local().zero_()
+    assert private.versions_of([weight.grad]) > before
+
+
+def test_fsdp1s_shards_are_known(one_rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    assert not private.has_flat_shards(nn.Linear(2, 2).parameters())
+    for original in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+        assert private.has_flat_shards(FullyShardedDataParallel(nn.Linear(2, 2), **options).parameters())
 
 
 def test_ddp_is_seen_from_inside_and_can_be_run_without_its_reducer(one_rank):
@@ -358,6 +421,7 @@ def test_a_dispatch_mode_sees_each_op():
     assert seen == ["aten.neg.default"]
 
 
+@pytest.mark.slow
 def test_what_holds_before_the_compiler_and_cuda_have_started():
     run_python(
         "-c",
@@ -570,3 +634,9 @@ def test_a_fused_optimizer_divides_and_skips_as_its_attributes_say(name):
         optimizer.step()
         assert bool((weight == 1).all()) == bool(found_inf)
     assert weight.grad.tolist() == [0.25] * 8
+
+
+def test_is_zero_tensor():
+    x = torch.ones(2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert private.is_zero_tensor(zeros) and not private.is_zero_tensor(torch.zeros_like(zeros))

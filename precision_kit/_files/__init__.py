@@ -8,11 +8,10 @@
 | `archives`, `safetensors_io` | The two kinds of file, with their checksums |
 | `unpickling` | Decides which pickled types load |
 | `state_dicts` | Finds the weights in another tool's file or folder |
-| `values` | Checks that saved values survive the copy into a model |
 """
 
 from precision_kit._files.atomic import atomic_path, fsync_path, leftover_of
-from precision_kit._files.errors import DamagedFileError, FileChangedError, FileError, format_names
+from precision_kit._files.errors import DamagedFileError, FileChangedError, FileError
 from precision_kit._files.paths import FilePath, check_links, checked_path
 
 __all__ = [
@@ -23,7 +22,6 @@ __all__ = [
     "atomic_path",
     "check_links",
     "checked_path",
-    "format_names",
     "fsync_path",
     "leftover_of",
 ]

@@ -1,22 +1,23 @@
 """Files of `torch.save`: zip archives with a checksum for each record, and the bare pickles of old."""
 
+import contextlib
 import io
 import pickle
-import pickletools
 import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from precision_kit._files.atomic import atomic_path
 from precision_kit._files.checksums import crc32_each
-from precision_kit._files.errors import DamagedFileError, FileError, format_names
+from precision_kit._files.errors import DamagedFileError, FileError
 from precision_kit._files.opened import OpenFile, open_file
-from precision_kit._files.unpickling import TRUSTING_PICKLE, UnsafePickleError, allowing, unsafe_names
+from precision_kit._files.unpickling import TRUSTING_PICKLE, UnsafePickleError, allowing
+from precision_kit._messages import format_names
 from precision_kit._torch_private import archive_offsets
 
 ZIP_SIGNATURE, PICKLE_SIGNATURE = b"PK\x03\x04", b"\x80"
@@ -84,24 +85,15 @@ def _verified_archive(file: OpenFile) -> zipfile.ZipFile:
     return archive
 
 
-def _legacy_pickle(stream: BinaryIO) -> bytes:
-    """The fourth pickle of a file from before torch 1.6, which holds the saved object."""
-    stream.seek(0)
-    for _ in range(4):
-        start = stream.tell()
-        for _ in pickletools.genops(stream):
-            pass
-    length = stream.tell() - start
-    stream.seek(start)
-    return stream.read(length)
-
-
-def _pickle_of(file: OpenFile, archive: zipfile.ZipFile | None) -> bytes | None:
-    """The pickle of the saved object, or None if it cannot be read to its end."""
-    try:
-        return _legacy_pickle(file.stream) if archive is None else archive.read(_records(archive)["data.pkl"])
-    except (ValueError, KeyError, zipfile.BadZipFile):
-        return None
+def _refused_part(file: OpenFile, is_archive: bool, error: pickle.UnpicklingError) -> str:
+    """What `torch.load(weights_only=True)` refused. torch can list the classes only of an archive."""
+    names = []
+    if is_archive:
+        file.stream.seek(0)
+        with contextlib.suppress(pickle.UnpicklingError, EOFError, ValueError):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(file.stream)
+    reason = str(error.__context__ or error).partition(". ")[0]
+    return format_names(sorted(names)) or f"a pickle that torch refuses ({reason:.200})"
 
 
 def load_archive(file: OpenFile, allowed: Sequence[Any], trusted: bool = False) -> Any:
@@ -132,10 +124,9 @@ def load_archive(file: OpenFile, allowed: Sequence[Any], trusted: bool = False) 
             raise  # The checksums hold, so the fault is the machine's, such as a lack of memory.
         if trusted and isinstance(error, (AttributeError, ImportError)):
             raise FileError(f"it needs code that is not installed here ({error}).") from error
-        if not trusted and isinstance(error, pickle.UnpicklingError) and (data := _pickle_of(file, archive)):
+        if not trusted and isinstance(error, pickle.UnpicklingError):
             with allowing(allowed):
-                names = unsafe_names(data)
-            raise UnsafePickleError(format_names(names) or "a pickle that torch cannot check") from error
+                raise UnsafePickleError(_refused_part(file, archive is not None, error)) from error
         raise DamagedFileError(
             f"{file.name} is truncated, damaged or not a checkpoint ({error!r:.200})."
         ) from error

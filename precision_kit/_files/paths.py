@@ -13,11 +13,14 @@ _URL_AS_PATH = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|hf|https?|file):[/\\]")
 
 
 def checked_path(path: object, argument: str = "path") -> Path:
-    """Return `path` with `~` expanded.
+    """Return the place that `path` names now, whatever later becomes of the working directory or of a link.
+
+    A link to a file is not followed, because its name and its neighbours count, as in the hub's cache.
 
     Raises:
         TypeError: If it is neither a string nor a path.
         ValueError: If it is empty or a URL.
+        FileNotFoundError: If it lies behind a link that leads nowhere.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"{argument} must be a string or a Path, got {type(path).__name__}.")
@@ -27,7 +30,10 @@ def checked_path(path: object, argument: str = "path") -> Path:
             f"{argument} must be a place on a mounted disk, got {path!r}. For remote storage, mount it or "
             "use a local copy."
         )
-    return Path(os.path.expanduser(text))
+    given = Path(os.path.expanduser(text))
+    check_links(given.parent)
+    place = Path(os.path.realpath(given.parent), given.name)
+    return Path(os.path.realpath(place)) if os.path.isdir(place) else place
 
 
 def check_links(directory: Path) -> None:

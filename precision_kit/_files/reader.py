@@ -80,6 +80,14 @@ class FileReader:
                 f"{file.name} is not a file of torch.save or safetensors: it begins with {head!r}.{hint}"
             )
 
+    def is_json(self, path: Path) -> bool:
+        """Whether a file is named as JSON, and is not a file of tensors under such a name."""
+        if path.suffix != ".json":
+            return False
+        with self.open(path) as file:
+            head = bytes(file.data[:9])
+        return head[7:] != b"\0{" and not head.startswith((ZIP_SIGNATURE, PICKLE_SIGNATURE))
+
     def read_json(self, path: Path) -> dict[str, Any]:
         """Read a JSON object."""
         with self.open(path) as file:

@@ -1,6 +1,7 @@
 """Safetensors files. Ours carry checksums in their metadata, which other readers pass over."""
 
 import json
+import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from precision_kit._files.atomic import atomic_path
 from precision_kit._files.checksums import crc32_each
-from precision_kit._files.errors import DamagedFileError, FileError, format_names
+from precision_kit._files.errors import DamagedFileError, FileError
 from precision_kit._files.opened import OpenFile, open_file
+from precision_kit._messages import format_names
 
 CHECKSUM_KEY = "precision_kit.crc32"
 MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
@@ -49,6 +51,15 @@ def _verify(name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str
         )
 
 
+def _from_bytes(data: bytes) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(data)
+    except KeyError:  # It knows fewer dtypes than `load_file` does: it lacks F8_E8M0, for one.
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "copy")).write_bytes(data)
+            return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+
+
 def load_safetensors(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors and the metadata, verified if the file has our checksums."""
     length = int.from_bytes(file.data[:8], "little")
@@ -59,7 +70,7 @@ def load_safetensors(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]
         )
     try:
         if file.mapped_path is None:
-            tensors = safetensors.torch.load(file.data.obj)  # type: ignore[arg-type]
+            tensors = _from_bytes(file.data.obj)  # type: ignore[arg-type]
         else:
             tensors = safetensors.torch.load_file(file.mapped_path)
         metadata = json.loads(bytes(file.data[8 : 8 + length])).get("__metadata__") or {}

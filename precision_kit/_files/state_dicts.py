@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from precision_kit._files.errors import DamagedFileError, FileError, format_names
+from precision_kit._files.errors import DamagedFileError, FileError
 from precision_kit._files.reader import FileReader, Stored
+from precision_kit._messages import format_names
 
 # The keys under which training scripts keep a model's state dict.
 MODEL_KEYS = ("model", "state_dict", "network_state", "model_state_dict", "model_state", "net", "module")
@@ -46,7 +47,7 @@ def find_weights_file(folder: Path) -> Path | None:
 
 def read_weights_file(reader: FileReader, path: Path) -> Stored:
     """Read one file, or all the shards that a Hugging Face index names."""
-    if path.suffix != ".json":
+    if not reader.is_json(path):
         return reader.read(path)
     weight_map = reader.read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):

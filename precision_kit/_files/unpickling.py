@@ -2,13 +2,11 @@
 
 import argparse
 import contextlib
-import io
 import os
 import pathlib
 import pickle
 import threading
 import types
-import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -85,19 +83,6 @@ def user_allowed_types() -> list[Any]:
     """What `torch.serialization.add_safe_globals` lists, without the additions of a load in progress."""
     with _lock:
         return torch.serialization.get_safe_globals()
-
-
-def unsafe_names(pickled: bytes) -> list[str]:
-    """The classes and functions in a pickle that are not allowed now. Empty if torch cannot tell."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:  # torch looks only into archives.
-        archive.writestr("archive/data.pkl", pickled)
-        archive.writestr("archive/version", "3")
-    buffer.seek(0)
-    try:
-        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(buffer))
-    except (pickle.UnpicklingError, EOFError, ValueError):
-        return []
 
 
 class _TrustingUnpickler(pickle.Unpickler):

@@ -66,7 +66,11 @@ class FrozenBatchNorm2d(TorchvisionFrozenBatchNorm2d):
         with torch.no_grad():
             for name, live in self._live_tensors.items():
                 moved = fn(live)
-                if moved is not live:
+                if moved is live:
+                    continue
+                if isinstance(live, nn.Parameter) and moved.is_meta == live.is_meta:
+                    live.data, live.grad = moved, None  # An optimizer from before the freeze holds this one.
+                else:
                     self._live_tensors[name] = moved.requires_grad_(live.requires_grad)
         return self
 

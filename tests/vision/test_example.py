@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.helpers import run_python
 
 
+@pytest.mark.slow
 def test_finetune_resnet_learns_a_folder_of_images_and_draws(tmp_path):
     rng = np.random.default_rng(0)
     for channel, name in enumerate(["red", "green"]):

@@ -119,6 +119,7 @@ def test_layer_that_runs_twice_warns():
     assert torch.equal(features["0"], output)
 
 
+@pytest.mark.slow
 def test_model_first_compiled_inside_the_block():
     model = small_net()
     torch.compiler.reset()

@@ -232,3 +232,13 @@ def test_unknown_frozen_forward_is_not_unfrozen():
 
     with pytest.raises(ValueError, match=r"Cannot unfreeze '0' \(Clamping\)"):
         pk.unfreeze_batch_norm_2d(nn.Sequential(Clamping(2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_an_optimizer_trains_the_layers_again_after_a_cast_while_frozen(dtype):
+    model = nn.Sequential(nn.BatchNorm2d(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.25)
+    pk.unfreeze_batch_norm_2d(pk.freeze_batch_norm_2d(model).to(dtype))
+    model(torch.randn(1, 2, 2, 2, dtype=dtype)).sum().backward()
+    optimizer.step()
+    assert model[0].bias.dtype == dtype and model[0].bias.tolist() == [-1, -1]

@@ -99,6 +99,7 @@ def test_buffers_may_be_rewritten_between_forward_and_backward():
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(norm(x).relu().sum(), x))
 
 
+@pytest.mark.slow
 def test_higher_order_and_functional_gradients():
     norm, frozen = (layer.double() for layer in pair())
     x = torch.randn(2, 4, 2, 2, dtype=torch.float64, requires_grad=True)
@@ -189,6 +190,7 @@ def test_is_a_torchvision_layer():
     assert repr(pair(affine=False)[1]) == "FrozenBatchNorm2d(4, eps=1e-05)"
 
 
+@pytest.mark.slow
 def test_without_torchvision_the_error_names_the_extra():
     script = """
 import sys
