@@ -8,13 +8,19 @@ WORKERS ?= auto
 # Its Triton's interpreter needs a NumPy before 2.4.
 OLDEST := torch==2.9.1 torchvision==0.24.1 torchao==0.16.0 numpy==2.3.5
 
-.PHONY: demo test test-oldest lint docs
+# An install compiles the C kernels, so it is made again when they change.
+BUILD := setup.cfg setup.py $(wildcard precision_kit/kernels/native/csrc/*)
+
+.PHONY: demo test test-quick test-oldest lint docs
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/python examples/digits_vit.py
 
 test: $(VENV)/.test-installed
 	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 test-oldest:
 	$(MAKE) test VENV=$(VENV)-oldest PINS="$(OLDEST)"
@@ -30,10 +36,10 @@ lint: $(VENV)/.test-installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo-installed: setup.cfg | $(BIN)/python
+$(VENV)/.demo-installed: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[vision,examples]"
 	touch $@
 
-$(VENV)/.test-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[vision,bnb,accelerate,lightning,onnx,transformers,examples,bench,dev]" $(PINS)
+$(VENV)/.test-installed: $(BUILD) | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[vision,bnb,accelerate,lightning,onnx,transformers,diffusers,examples,bench,dev]" $(PINS)
 	touch $@ $(VENV)/.demo-installed

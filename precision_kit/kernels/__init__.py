@@ -1,11 +1,12 @@
 """int8 quantization and matrix products. Only the names in `__all__` are public.
 
 `protocol.py` says what the ops do, and `ops.py` and `grouped_ops.py` register them with PyTorch.
-`selection.py` picks the backend: `reference.py`, `onednn.py`, `cublas.py` or `triton/`. `plans.py` makes
-warm calls cheap.
+`selection.py` picks the backend: `reference.py`, `native/`, `onednn.py`, `cublas.py` or `triton/`.
+`plans.py` makes warm calls cheap.
 """
 
 from precision_kit.kernels.arithmetic import BLOCK as BLOCK
+from precision_kit.kernels.arithmetic import CONVROT_GROUPS as CONVROT_GROUPS
 from precision_kit.kernels.arithmetic import FLOAT_DTYPES as FLOAT_DTYPES
 from precision_kit.kernels.arithmetic import ROTATION_SIGNS as ROTATION_SIGNS
 from precision_kit.kernels.arithmetic import padded as padded
@@ -13,6 +14,7 @@ from precision_kit.kernels.grouped_ops import grouped_float_matmul as grouped_fl
 from precision_kit.kernels.grouped_ops import grouped_matmul as grouped_matmul
 from precision_kit.kernels.grouped_ops import grouped_outer as grouped_outer
 from precision_kit.kernels.grouped_ops import quantize_columns as quantize_columns
+from precision_kit.kernels.ops import RegisteredOps as RegisteredOps
 from precision_kit.kernels.ops import dequantize as dequantize
 from precision_kit.kernels.ops import matmul as matmul
 from precision_kit.kernels.ops import mm_fp32 as mm_fp32

@@ -1,4 +1,4 @@
-"""Adam and AdamW over fp32 masters in one Triton kernel: whether it can be used, and its call."""
+"""Adam and AdamW over masters in one kernel, Triton's or the native one: whether it can run, and its call."""
 
 import functools
 import os
@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import HALF_DTYPES
 from precision_kit._warnings import FallbackWarning, warn_caller
+from precision_kit.kernels.adam_rows import Batch as Batch
+from precision_kit.kernels.adam_rows import Row as Row
 from precision_kit.kernels.checks import MismatchError
+from precision_kit.kernels.native import adam as native_adam
+from precision_kit.kernels.native.library import may_bypass_torch
 from precision_kit.kernels.selection import why_unavailable
 from precision_kit.kernels.tuning import verdict_of
 
 if TYPE_CHECKING:
     from precision_kit.kernels.triton.launcher import Launcher
-
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 class Variant(NamedTuple):
@@ -28,45 +29,17 @@ class Variant(NamedTuple):
     amsgrad: bool
 
 
-class Row(NamedTuple):
-    """One parameter's tensors. The last four are its state, under torch's names."""
-
-    grad: Tensor
-    weight: Tensor
-    master: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    max_exp_avg_sq: Tensor  # Unused without amsgrad.
-    step: Tensor
-
-    def fits(self) -> bool:
-        """Whether the kernel can take these: it walks their memory in step, from the first address on."""
-        grad, weight, master, first, second, largest, step = self
-        return (
-            set(map(type, self)) <= _PLAIN_TYPES
-            and weight.dtype in HALF_DTYPES
-            and grad.dtype in (weight.dtype, torch.float32)
-            and master.dtype == first.dtype == second.dtype == largest.dtype == step.dtype == torch.float32
-            and len(set(map(Tensor.get_device, self))) == 1
-            and grad.shape == weight.shape == master.shape == first.shape == second.shape == largest.shape
-            and (all(map(Tensor.is_contiguous, self)) or _is_dense_in_one_order(self[:-1]))
-        )
-
-
-Batch = tuple[Mapping[str, Any], Sequence[Row]]
-"""A parameter group of torch's Adam, which gives the settings, and the rows to update with them."""
-
-
-def _is_dense_in_one_order(tensors: Sequence[Tensor]) -> bool:
-    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
-    return all(tensor.permute(order).is_contiguous() for tensor in tensors)
+def _backend_on(device: torch.device) -> str:
+    return "native" if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1" else "triton"
 
 
 def may_run_on(device: torch.device) -> bool:
-    """Whether the kernel is meant for this device: an NVIDIA GPU from sm_80 on, or Triton's interpreter."""
+    """Whether a kernel is meant for this device: an NVIDIA GPU from sm_80 on, or a CPU that has one."""
     if device.type == "cuda":
         return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if _backend_on(device) == "triton":
+        return device.type == "cpu"
+    return may_bypass_torch(device)
 
 
 def update(
@@ -76,6 +49,8 @@ def update(
 
     A master first takes its weight's value wherever it does not round to it. The gradients are not changed.
     """
+    if launcher is None and _backend_on(skipped.device) == "native":
+        return native_adam.launch(batches, divisor, skipped)
     from precision_kit.kernels.triton import adam
     from precision_kit.kernels.triton.launcher import Launcher
 
@@ -122,13 +97,16 @@ def _step_with_torch(settings: Mapping[str, Any], row: Row, divisor: float) -> R
 
 
 def _check(device: torch.device, variant: Variant) -> None:
-    from precision_kit.kernels.triton.launcher import CheckingLauncher
+    launcher = None
+    if _backend_on(device) == "triton":
+        from precision_kit.kernels.triton.launcher import CheckingLauncher
 
+        launcher = CheckingLauncher(device)
     batches, divisor = sample_batches(variant, device), 3.0
     expected = [_step_with_torch(settings, row, divisor) for settings, rows in batches for row in rows]
     for skipped in (True, False):
         flag, scale = torch.full((), skipped, device=device), torch.full((), divisor, device=device)
-        update(batches, scale, flag, CheckingLauncher(device))
+        update(batches, scale, flag, launcher)
     for ours, theirs in zip((row for _, rows in batches for row in rows), expected, strict=True):
         ours = Row._make(tensor.cpu() for tensor in ours)
         theirs.weight.copy_(ours.master)
@@ -141,8 +119,10 @@ def _check(device: torch.device, variant: Variant) -> None:
 def is_usable(device: torch.device, variant: Variant) -> bool:
     """Whether the kernel compiles here and agrees with torch's step. If not, this warns once."""
     with torch.no_grad():
-        reason = why_unavailable("triton", device) or verdict_of(functools.partial(_check, device, variant))
+        reason = why_unavailable(_backend_on(device), device) or verdict_of(lambda: _check(device, variant))
     if reason:
-        message = f"Adam over fp32 masters on {device} will use torch's slower step, not Triton's: {reason}."
+        message = (
+            f"Adam over fp32 masters on {device} will use torch's slower step, not our kernel: {reason}."
+        )
         warn_caller(message, FallbackWarning)
     return not reason

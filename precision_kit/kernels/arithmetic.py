@@ -11,6 +11,14 @@ BLOCK = 64
 # One random draw. Stored codes mean nothing without it, so it never changes.
 ROTATION_SIGNS = 0x1D85901E1B3FD57A
 
+Rotation = int
+"""0 or False for none, 1 or True for ours, or the size of a group of ConvRot, which is ComfyUI's rotation.
+
+That is a Kronecker power of `(1 - 2 * eye(4).flip(0)) / 2`. Only a row's codes take it, and only where its
+size divides their width. Codes by column then take ours.
+"""
+CONVROT_GROUPS = (256, 64, 16)
+
 # The least scale of a row that is not all zero: the least normal fp32, whose reciprocal is finite.
 MIN_SCALE = 2.0**-126
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from precision_kit.kernels import reference
+from precision_kit.kernels.arithmetic import Rotation
 
 
 class MismatchError(RuntimeError):
@@ -45,7 +46,7 @@ def check_quantize(
     dtype: torch.dtype,
     device: torch.device,
     *,
-    rotate: bool,
+    rotate: Rotation,
     per_tensor: bool = False,
     transposed: bool = False,
     scaled: bool = False,
@@ -59,13 +60,18 @@ def check_quantize(
     actual = quantize(*(tensor.to(device) for tensor in (x, *input_scale)))
     _require_same_codes(actual, reference.quantize(x, rotate, per_tensor, *input_scale))
     if len(actual) > 2:
-        _require_same_codes(actual[2:], reference.quantize(x.t(), rotate, False))
+        _require_same_codes(actual[2:], reference.quantize(x.t(), bool(rotate), False))
     if len(actual) > 2 and actual[4] is not None:
         _require_close("sums", actual[4], x.float().sum(0), rtol=1e-4, atol=1e-4 * shape[0])
 
 
 def check_dequantize(
-    dequantize: Callable[..., Tensor], length: int, dtype: torch.dtype, device: torch.device, *, rotate: bool
+    dequantize: Callable[..., Tensor],
+    length: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    rotate: Rotation,
 ) -> None:
     """Raise a MismatchError unless `dequantize` gives what the reference's does."""
     codes, scale = reference.quantize(_values((67, length), dtype, False, True), rotate, False)
@@ -80,7 +86,7 @@ def check_transpose_codes(
     dtype: torch.dtype,
     device: torch.device,
     *,
-    rotate: bool,
+    rotate: Rotation,
     per_tensor: bool = False,
 ) -> None:
     """Raise a MismatchError unless `transpose_codes` gives what the reference's does."""
@@ -90,30 +96,42 @@ def check_transpose_codes(
     _require_same_codes(actual, reference.transpose_codes(codes, scale, *options))
 
 
+def require_equal(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Raise a MismatchError unless the values are the same, as tuning promises of every product."""
+    if wrong := int((actual.to(expected.device) != expected).sum()):
+        raise MismatchError(f"{wrong} of {expected.numel()} {what} differ from the reference")
+
+
+def random_operands(
+    m: int, n: int, k: int, bias: torch.dtype | None, device: torch.device
+) -> tuple[Any, ...]:
+    """The codes and scales of both operands of `matmul`, and the bias, for results near 1."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def codes(rows: int) -> Tensor:
+        return torch.randint(-127, 128, (rows, k), generator=generator, dtype=torch.int8, device=device)
+
+    def floats(size: int) -> Tensor:
+        return torch.rand(size, generator=generator, dtype=torch.float32, device=device) + 0.5
+
+    a = codes(m), floats(m) / (5000 * k**0.5)
+    return *a, codes(n), floats(n), None if bias is None else floats(n).to(bias)
+
+
 class MatmulProbe:
     """Random arguments for `matmul`, with the exact result for a sample of rows that meets every tile."""
 
     def __init__(
         self, m: int, n: int, k: int, bias: torch.dtype | None, dtype: torch.dtype, device: torch.device
     ) -> None:
-        generator = torch.Generator(device).manual_seed(0)
-
-        def codes(rows: int) -> Tensor:
-            return torch.randint(-127, 128, (rows, k), generator=generator, dtype=torch.int8, device=device)
-
-        def floats(size: int) -> Tensor:
-            return torch.rand(size, generator=generator, dtype=torch.float32, device=device) + 0.5
-
-        a, a_scale = codes(m), floats(m) / (5000 * k**0.5)  # Results near 1.
-        rest = codes(n), floats(n), None if bias is None else floats(n).to(bias), dtype
-        self.arguments: tuple[Any, ...] = a, a_scale, *rest
+        self.arguments: tuple[Any, ...] = *random_operands(m, n, k, bias, device), dtype
+        a, a_scale, *rest = self.arguments
         self._rows = slice((m - 1) % 13, None, 13) if m > 256 else slice(None)
         self._expected = reference.matmul(a[self._rows], a_scale[self._rows], *rest)
 
     def check(self, matmul: Callable[..., Tensor]) -> None:
-        """Raise a MismatchError unless `matmul` gives the exact product, to the rounding of the result."""
-        actual = matmul(*self.arguments)[self._rows]
-        _require_close("products", actual, self._expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-6)
+        """Raise a MismatchError unless `matmul` gives the reference's bits."""
+        require_equal("products", matmul(*self.arguments)[self._rows], self._expected)
 
 
 _REFERENCE = reference.ReferenceBackend()
@@ -156,12 +174,15 @@ def check_grouped_matmul(
     bias: torch.dtype | None,
     dtype: torch.dtype,
     device: torch.device,
+    *,
+    gathered: bool = False,
 ) -> None:
-    """Raise a MismatchError unless `op` gives the exact `grouped_matmul`, to the rounding of the result."""
-    ends = _ends(groups)
-    operands = MatmulProbe(_ROWS, len(ends) * n, 576, bias, dtype, torch.device("cpu")).arguments[:5]
-    results = _run_both(op, _REFERENCE.grouped_matmul, device, *operands, ends, dtype)
-    _require_close("products", *results, rtol=torch.finfo(dtype).eps, atol=1e-6)
+    """Raise a MismatchError unless `op` has the bits of `grouped_matmul`, or of `gathered_matmul`."""
+    ends, tokens = _ends(groups), 50 if gathered else _ROWS
+    a, a_scale, *rest = random_operands(tokens, len(ends) * n, 576, bias, torch.device("cpu"))
+    index = [torch.arange(_ROWS, device="cpu") * 7 % tokens] if gathered else []
+    expected = _REFERENCE.gathered_matmul if gathered else _REFERENCE.grouped_matmul
+    require_equal("products", *_run_both(op, expected, device, a, a_scale, *index, *rest, ends, dtype))
 
 
 def _require_close_sums(actual: Tensor, expected: Tensor, share: float) -> None:

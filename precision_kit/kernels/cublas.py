@@ -11,14 +11,22 @@ from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import onednn, reference
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS, cdiv
 
-# The int32 sums that exist at one time: 32 MB of them, which is still enough work to fill a GPU.
 _CHUNK = 1 << 23
+
+
+def _sums_at_once(device: torch.device) -> int:
+    """How many int32 sums may exist at one time: 32 MB of them, or 1/512 of a larger card's memory.
+
+    A large card is a fast one too, and would end a smaller chunk before the host had launched the next.
+    """
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return max(_CHUNK, memory // 512 // 4)
 
 
 def _operand(codes: Tensor, rows: int) -> Tensor:
     """`codes` with zero rows added up to `rows`, dense, and at an address that cuBLASLt accepts."""
     if rows == codes.shape[0] and codes.is_contiguous() and codes.data_ptr() % 16 == 0:
-        return codes
+        return onednn.row_major(codes)
     operand = codes.new_zeros(rows, codes.shape[1])
     operand[: codes.shape[0]] = codes
     return operand
@@ -33,7 +41,7 @@ def products_by_rows(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yield `a @ b.T` in chunks of rows: as int32, or as int64 where that could overflow."""
     n = b.shape[0]
     b = _operand(b, cdiv(n, 8) * 8)  # CUDA wants columns in multiples of 8. The codes' width is one already.
-    height = cdiv(_CHUNK, 256 * n) * 256
+    height = cdiv(_sums_at_once(a.device), 256 * n) * 256
     for top in range(0, a.shape[0], height):
         rows = slice(top, top + height)
         yield rows, reference.product_in_pieces(a[rows], b, MAX_INT32_TERMS, _int32_product)[:, :n]

@@ -1,8 +1,10 @@
 """The ops on groups of rows, which stacked experts use, registered as those of `ops.py` are.
 
-The values in `ends` are not checked, because that would wait for the GPU. They must not fall. Whatever
-they are, no kernel touches memory outside its tensors.
+The values in `ends` and in an `index` are not checked, because that would wait for the GPU. Ends must not
+fall. Whatever the values are, no kernel touches memory outside its tensors.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +70,7 @@ def _columns_width(x: Tensor, scale: Tensor | None, groups: int, length: int, dt
     return padded(_group_size(x.shape[0], groups))
 
 
-# Each of the next three checks the arguments of a product, and returns the shape of its result.
+# Each of the next four checks the arguments of a product, and returns the shape of its result.
 
 
 def _matmul_shape(
@@ -83,6 +85,15 @@ def _matmul_shape(
             "leave these experts in float."
         )
     return a.shape[0], _group_size(b.shape[0], ends.shape[0])
+
+
+def _gathered_shape(a: Tensor, a_scale: Tensor, index: Tensor, *others: Any) -> tuple[int, ...]:
+    if index.dtype != torch.int64 or index.dim() != 1 or index.device != a.device:
+        raise TypeError(
+            f"index is {index.dtype} of shape {tuple(index.shape)} on {index.device}: it must be an int64 "
+            f"vector on {a.device}."
+        )
+    return index.shape[0], _matmul_shape(a, a_scale, *others)[1]
 
 
 def _float_matmul_shape(a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype) -> tuple[int, ...]:
@@ -123,6 +134,24 @@ def _grouped_matmul(
     return backend_for(a.device, backend).grouped_matmul(a, a_scale, b, b_scale, bias, ends, out_dtype)
 
 
+def _gathered_matmul_fake(
+    a: Tensor, a_scale: Tensor, index: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+    out_dtype: torch.dtype, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    return a.new_empty(_gathered_shape(a, a_scale, index, b, b_scale, bias, ends, out_dtype), dtype=out_dtype)
+
+
+def _gathered_matmul(
+    a: Tensor, a_scale: Tensor, index: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
+    out_dtype: torch.dtype, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    arguments = a, a_scale, index, b, b_scale, bias, ends, out_dtype
+    shape = _gathered_shape(*arguments)
+    if 0 in shape or not a.numel():
+        return a.new_zeros(shape, dtype=out_dtype)
+    return backend_for(a.device, backend).gathered_matmul(*arguments)
+
+
 def _grouped_float_matmul_fake(
     a: Tensor, b: Tensor, ends: Tensor, out_dtype: torch.dtype, backend: str | None = None
 ) -> Tensor:
@@ -157,5 +186,6 @@ def _grouped_outer(
 
 quantize_columns = _define("quantize_columns", _quantize_columns, _quantize_columns_fake)
 grouped_matmul = _define("grouped_matmul", _grouped_matmul, _grouped_matmul_fake)
+gathered_matmul = _define("gathered_matmul", _gathered_matmul, _gathered_matmul_fake)
 grouped_float_matmul = _define("grouped_float_matmul", _grouped_float_matmul, _grouped_float_matmul_fake)
 grouped_outer = _define("grouped_outer", _grouped_outer, _grouped_outer_fake)

@@ -15,8 +15,16 @@ _FEW_ROWS = 16
 _CHUNK_PER_THREAD = 1 << 16
 
 
+def row_major(codes: Tensor) -> Tensor:
+    """`codes` with the strides (length, 1), even in one row, where `contiguous()` would leave any stride.
+
+    `torch._int_mm` hands the strides to its library as they are, and gets garbage for others.
+    """
+    return codes.contiguous().as_strided(codes.shape, (codes.shape[1], 1))
+
+
 def _int32_product(a: Tensor, b: Tensor) -> Tensor:
-    a, b = a.contiguous(), b.contiguous()
+    a, b = row_major(a), row_major(b)
     return torch._int_mm(b, a.t()).t() if a.shape[0] <= _FEW_ROWS else torch._int_mm(a, b.t())
 
 

@@ -56,8 +56,12 @@ def run(computation: Callable[..., Tensors], tensors: Tensors, options: Hashable
         if tensor is None:
             address = 0
             facts.append(None)
-        elif type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
-            address = tensor.data_ptr()  # Triton compiles other code for addresses that 16 divides.
+        elif (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_neg())  # A kernel would miss a negation that is put off.
+            and (address := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize  # `has_memory`.
+        ):  # Triton compiles other code for addresses that 16 divides.
             facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
         else:
             return computation(RegisteredOps(backend), *tensors, options)

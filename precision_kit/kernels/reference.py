@@ -14,6 +14,7 @@ from precision_kit.kernels.arithmetic import (
     MAX_INT32_TERMS,
     MIN_SCALE,
     ROTATION_SIGNS,
+    Rotation,
     padded,
     scaled_dtype,
 )
@@ -22,25 +23,29 @@ from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording,
 _MAX_FP32_TERMS = 1024  # 1024 * 128 * 128 = 2^24, up to which fp32 holds every integer.
 
 
-def rotation_rows() -> list[list[float]]:
+def rotation_rows(rotate: Rotation = True) -> list[list[float]]:
     """The values of `rotation_matrix`."""
-    return [
-        [(-1) ** ((i & j).bit_count() + (ROTATION_SIGNS >> i & 1)) / 8 for j in range(BLOCK)]
-        for i in range(BLOCK)
-    ]
+    if rotate == 1:
+        return [
+            [(-1) ** ((i & j).bit_count() + (ROTATION_SIGNS >> i & 1)) / 8 for j in range(BLOCK)]
+            for i in range(BLOCK)
+        ]
+    # Each digit in base 4 in which the row and the column add up to 3 changes the sign.
+    by_xor = [(-1) ** (xor & xor >> 1 & 0x55).bit_count() / rotate**0.5 for xor in range(rotate)]
+    return [[by_xor[i ^ j] for j in range(rotate)] for i in range(rotate)]
 
 
 @functools.cache
-def _host_rotation(pinned: bool) -> Tensor:
+def _host_rotation(rotate: Rotation, pinned: bool) -> Tensor:
     with torch.inference_mode(False):
-        matrix = torch.tensor(rotation_rows(), dtype=torch.float32, device="cpu")
+        matrix = torch.tensor(rotation_rows(rotate), dtype=torch.float32, device="cpu")
         return matrix.pin_memory() if pinned else matrix
 
 
-def rotation_matrix(device: torch.device) -> Tensor:
-    """The orthogonal matrix `D @ H / 8` by which each block of a row is multiplied."""
+def rotation_matrix(device: torch.device, rotate: Rotation = True) -> Tensor:
+    """The orthogonal matrix by which each block of a row is multiplied. Ours is `D @ H / 8`."""
     # Copied per call: a cached device tensor could be born in a CUDA graph's private pool.
-    return _host_rotation(device.type == "cuda").to(device, non_blocking=True)
+    return _host_rotation(rotate, device.type == "cuda").to(device, non_blocking=True)
 
 
 def _fp32_mm(a: Tensor, b: Tensor) -> Tensor:
@@ -55,10 +60,10 @@ def widening_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _multiply_blocks(values: Tensor, matrix: Tensor) -> Tensor:
-    return _fp32_mm(values.view(-1, BLOCK), matrix).view(values.shape)
+    return _fp32_mm(values.view(-1, len(matrix)), matrix).view(values.shape)
 
 
-def quantize(x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
+def quantize(x: Tensor, rotate: Rotation, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
     if input_scale is not None:
         x = (x * input_scale).to(scaled_dtype(x.dtype))
     rows, length = x.shape
@@ -66,7 +71,7 @@ def quantize(x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | No
         x = torch.nn.functional.pad(x, (0, padded(length) - length))
     values = x.contiguous().float()
     if rotate:
-        values = _multiply_blocks(values, rotation_matrix(x.device))
+        values = _multiply_blocks(values, rotation_matrix(x.device, rotate))
     absmax = torch.maximum(values.amax(1), values.amin(1).neg_())  # Each of these keeps a NaN.
     if per_tensor:
         absmax = absmax.amax().expand(rows)
@@ -77,22 +82,22 @@ def quantize(x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | No
     return scaled.round_().to(torch.int8), scale.masked_fill_(absmax == 0, 0)
 
 
-def quantize_both(x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
+def quantize_both(x: Tensor, rotate: Rotation, sums: bool) -> CodesBothWays:
     total = x.sum(0, dtype=torch.float32) if sums else None
-    return *quantize(x, rotate, False), *quantize(x.t(), rotate, False), total
+    return *quantize(x, rotate, False), *quantize(x.t(), bool(rotate), False), total
 
 
-def dequantize(codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype) -> Tensor:
+def dequantize(codes: Tensor, scale: Tensor, length: int, rotate: Rotation, dtype: torch.dtype) -> Tensor:
     values = codes.contiguous().float()
-    if rotate:  # Exact: sums of 64 eighths of small integers.
-        values = _multiply_blocks(values, rotation_matrix(codes.device).t())
+    if rotate:  # Exact: short sums of small integers over a power of two.
+        values = _multiply_blocks(values, rotation_matrix(codes.device, rotate).t())
     return (values[:, :length] * scale[:, None]).to(dtype)
 
 
 def transpose_codes(
-    codes: Tensor, scale: Tensor, length: int, rotate: bool, per_tensor: bool, dtype: torch.dtype
+    codes: Tensor, scale: Tensor, length: int, rotate: Rotation, per_tensor: bool, dtype: torch.dtype
 ) -> Codes:
-    return quantize(dequantize(codes, scale, length, rotate, dtype).t(), rotate, per_tensor)
+    return quantize(dequantize(codes, scale, length, rotate, dtype).t(), bool(rotate), per_tensor)
 
 
 def product_in_pieces(
@@ -145,15 +150,40 @@ class ReferenceBackend:
 
     name = "reference"
 
-    quantize = staticmethod(quantize)
-    quantize_both = staticmethod(quantize_both)
-    dequantize = staticmethod(dequantize)
-    transpose_codes = staticmethod(transpose_codes)
+    def quantize(
+        self, x: Tensor, rotate: Rotation, per_tensor: bool, input_scale: Tensor | None = None
+    ) -> Codes:
+        return quantize(x, rotate, per_tensor, input_scale)
+
+    def quantize_both(self, x: Tensor, rotate: Rotation, sums: bool) -> CodesBothWays:
+        return quantize_both(x, rotate, sums)
+
+    def dequantize(
+        self, codes: Tensor, scale: Tensor, length: int, rotate: Rotation, dtype: torch.dtype
+    ) -> Tensor:
+        return dequantize(codes, scale, length, rotate, dtype)
+
+    def transpose_codes(
+        self,
+        codes: Tensor,
+        scale: Tensor,
+        length: int,
+        rotate: Rotation,
+        per_tensor: bool,
+        dtype: torch.dtype,
+    ) -> Codes:
+        return transpose_codes(codes, scale, length, rotate, per_tensor, dtype)
 
     def matmul(
         self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         return matmul(a, a_scale, b, b_scale, bias, dtype)
+
+    def quantize_matmul(
+        self, x: Tensor, rotate: Rotation, input_scale: Tensor | None, b: Tensor, b_scale: Tensor,
+        bias: Tensor | None, dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        return self.matmul(*self.quantize(x, rotate, False, input_scale), b, b_scale, bias, dtype)
 
     def quantize_columns(
         self, x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
@@ -174,6 +204,13 @@ class ReferenceBackend:
             out[rows] = self.matmul(a[rows], a_scale[rows], b[own], b_scale[own], own_bias, dtype)
         return out
 
+    def gathered_matmul(
+        self, a: Tensor, a_scale: Tensor, index: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None,
+        ends: Tensor, dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        index = index.clamp(0, a.shape[0] - 1)
+        return self.grouped_matmul(a[index], a_scale[index], b, b_scale, bias, ends, dtype)
+
     def grouped_float_matmul(self, a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
         out = a.new_zeros(a.shape[0], b.shape[2], dtype=dtype)
         for group, rows in _occupied_groups(ends):
@@ -187,7 +224,7 @@ class ReferenceBackend:
         for group, rows in _occupied_groups(ends):
             left, right = a[rows].t(), b[rows].t()
             if int8:
-                codes = *quantize(left, rotate, False), *quantize(right, rotate, False)
+                codes = *self.quantize(left, rotate, False), *self.quantize(right, rotate, False)
                 out[group] = self.matmul(*codes, None, dtype)
             else:
                 out[group] = widening_mm(left, right.t())

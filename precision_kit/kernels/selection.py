@@ -12,8 +12,10 @@ import torch
 
 from precision_kit._torch_private import is_exporting
 from precision_kit._warnings import FallbackWarning, warn_caller
-from precision_kit.kernels import onednn
+from precision_kit.kernels import onednn, tiles
 from precision_kit.kernels.cublas import CublasBackend
+from precision_kit.kernels.native import library
+from precision_kit.kernels.native.backend import NativeBackend
 from precision_kit.kernels.protocol import Backend
 from precision_kit.kernels.reference import ReferenceBackend
 from precision_kit.kernels.tuning import failure_of
@@ -46,7 +48,7 @@ def int8_backend(name: str) -> Iterator[None]:
     that layer raises a RuntimeError.
 
     Args:
-        name: "triton", "cublas", "onednn" or "reference", or "auto" for the fastest on each device.
+        name: "triton", "cublas", "native", "onednn" or "reference", or "auto" for each device's fastest.
 
     Raises:
         ValueError: If no backend has that name.
@@ -125,6 +127,7 @@ class _Entry(NamedTuple):
 BACKENDS = {
     "triton": _Entry(_triton, _why_no_triton),
     "cublas": _Entry(lambda auto: CublasBackend(), _why_no_cublas),
+    "native": _Entry(lambda auto: NativeBackend(), library.why_unavailable),
     "onednn": _Entry(onednn.OnednnBackend, onednn.why_unavailable),
     "reference": _Entry(lambda auto: ReferenceBackend(), lambda device: None),
 }
@@ -136,6 +139,8 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
 
 
 def _fastest(device: torch.device) -> str:
+    if library.why_unavailable(device) is None:
+        return "native"
     if device.type != "cuda":
         return "onednn" if device.type == "cpu" and onednn.is_fast() else "reference"
     reason = why_unavailable("triton", device)
@@ -151,10 +156,19 @@ def _fastest(device: torch.device) -> str:
 def _warn_if_int8_is_slow(device: torch.device) -> None:
     major, minor = _capability(device)
     # int8 tensor cores came with sm_75. After sm_100, the 10.x cards keep only the old `mma.sync` for int8.
-    if not torch.version.hip and ((major, minor) < (7, 5) or (major == 10 and minor > 0)):
+    if (major, minor) < (7, 5) or (major == 10 and minor > 0):
+        cause = "has no fast int8 tensor cores"
+    elif major == 10 and tiles.triton_version() < tiles.TRITON_FOR_SM_100:
+        cause = (
+            "has no fast int8 instructions in Triton before 3.8, which comes with torch 2.14, and Triton is "
+            f"{tiles.triton_release() or 'missing'} here"
+        )
+    else:
+        return
+    if not torch.version.hip:
         warn_caller(
-            f"{device} (sm_{major}{minor}) has no fast int8 tensor cores. int8 layers save memory there, but "
-            "expect them to be slower than 16-bit ones: `precision-kit bench` measures both.",
+            f"{device} (sm_{major}{minor}) {cause}. int8 layers save memory there, but expect them to be "
+            "slower than 16-bit ones: `precision-kit bench` measures both.",
             FallbackWarning,
         )
 
@@ -188,7 +202,7 @@ def int8_backend_for(device: torch.device | str) -> str:
         device: The device that the layers are on.
 
     Returns:
-        "triton", "cublas", "onednn" or "reference".
+        "triton", "cublas", "native", "onednn" or "reference".
 
     Raises:
         RuntimeError: If the backend that was asked for cannot run on `device`.

@@ -10,11 +10,14 @@ import pytest
 import torch
 
 from precision_kit.kernels import int8_backend, onednn
+from precision_kit.kernels.native import library
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
-FASTEST_ON_CPU = "onednn" if onednn.is_fast() else "reference"
+HAS_NATIVE = library.why_unavailable(torch.device("cpu")) is None
+FASTEST_WITHOUT_C = "onednn" if onednn.is_fast() else "reference"
+FASTEST_ON_CPU = "native" if HAS_NATIVE else FASTEST_WITHOUT_C
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 
@@ -49,6 +52,7 @@ OTHERS = [
     _case("cpu", "reference"),
     _case("cpu", "cublas"),
     *([_case("cpu", "onednn")] if onednn.is_exact() else []),
+    *([_case("cpu", "native")] if HAS_NATIVE else []),
     *(_case("cuda", name) for name in ("reference", "cublas", "auto")),
 ]
 

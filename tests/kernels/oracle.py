@@ -12,9 +12,17 @@ def rotation():
     return torch.tensor([1.0 - 2 * int(bit) for bit in SIGNS], dtype=torch.float64).diag() @ hadamard / 8
 
 
+def convrot(group):
+    matrix = step = (1 - 2 * torch.eye(4, dtype=torch.float64).flip(0)) / 2
+    while len(matrix) < group:
+        matrix = torch.kron(matrix, step)
+    return matrix
+
+
 def rotated(x, rotate):
     x = torch.nn.functional.pad(x.cpu().double(), (0, -x.shape[1] % 64))
-    return (x.reshape(-1, 64) @ rotation()).reshape(x.shape) if rotate else x
+    matrix = convrot(rotate) if rotate > 1 else rotation()
+    return (x.reshape(-1, len(matrix)) @ matrix).reshape(x.shape) if rotate else x
 
 
 def assert_quantized(codes, scale, x, rotate, per_tensor=False):

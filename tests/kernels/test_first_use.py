@@ -1,5 +1,6 @@
 """The checks and the tuning of first use. The interpreter stands in for a GPU where there is none."""
 
+import contextlib
 import json
 import types
 from unittest import mock
@@ -15,17 +16,18 @@ from tests.kernels.backends import INTERPRETED, int_mm_with_cuda_rules
 @pytest.fixture
 def gpu(triton_device, monkeypatch):
     """Timings come in order from `gpu.times`, and then are all 1."""
-    from precision_kit.kernels.triton import backend, gemm, gemm_choice, launcher, one_pass, two_pass
+    from precision_kit.kernels.triton import backend, chooser, gemm, gemm_choice, launcher, one_pass, two_pass
 
     gpu = types.SimpleNamespace(device=triton_device, times=[], timed=0, backend=backend.TritonBackend)
     gpu.gemm, gpu.choice, gpu.one_pass, gpu.two_pass = gemm, gemm_choice, one_pass, two_pass
-    gpu.launcher = launcher
+    gpu.launcher, gpu.chooser = launcher, chooser
 
     def milliseconds(function):
         gpu.timed += 1
+        function()
         return gpu.times.pop(0) if gpu.times else 1.0
 
-    monkeypatch.setattr(gemm_choice, "_milliseconds", milliseconds)
+    monkeypatch.setattr(chooser, "_milliseconds", milliseconds)
     monkeypatch.setattr(torch, "_int_mm", int_mm_with_cuda_rules)
     if INTERPRETED:
         monkeypatch.setattr(launcher, "target_of", lambda device: launcher.Target(90, 2, "a stand-in"))
@@ -154,7 +156,7 @@ def test_short_of_memory_the_default_tile_serves_and_tuning_comes_later(gpu, mon
 
     backend = gpu.backend(auto=True)
     with monkeypatch.context() as patch:
-        patch.setattr(gpu.choice, "_milliseconds", out_of_memory)
+        patch.setattr(gpu.chooser, "_milliseconds", out_of_memory)
         for _ in range(3):
             multiply(backend, gpu.device)
     assert not stored_choices()
@@ -182,7 +184,7 @@ def test_no_plan_keeps_a_kernel_that_is_not_tuned_yet(gpu, monkeypatch):
         return backend.record(lambda ops: [ops.matmul(*operands, torch.float16)], operands)
 
     with monkeypatch.context() as patch:
-        patch.setattr(gpu.choice, "is_capturing", lambda device: True)
+        patch.setattr(gpu.chooser, "is_capturing", lambda device: True)
         assert record()[1:] == (None, True)
     assert record().replay is not None
 
@@ -208,7 +210,7 @@ def test_nothing_is_checked_or_tuned_during_graph_capture(gpu, monkeypatch):
         oracle.assert_quantized(*backend.quantize(x, True, False), x, True)
 
     with monkeypatch.context() as patch:
-        for module in ("backend", "gemm_choice"):
+        for module in ("backend", "chooser"):
             patch.setattr(f"precision_kit.kernels.triton.{module}.is_capturing", lambda device: True)
         assert launches_of(lambda: multiply(backend, gpu.device), gpu.gemm, "matmul") == 1
         assert launches_of(quantize, gpu.one_pass, "quantize") == 1
@@ -220,7 +222,7 @@ def test_nothing_is_checked_or_tuned_during_graph_capture(gpu, monkeypatch):
 
 @pytest.mark.parametrize(
     ("op", "kernel"),
-    [("quantize_columns", "quantize_columns"), ("grouped_matmul", "matmul"),
+    [("quantize_columns", "quantize_columns"),
      ("grouped_float_matmul", "float_matmul"), ("grouped_outer", "outer")],
 )  # fmt: skip
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -233,7 +235,6 @@ def test_a_grouped_kernel_is_checked_once(gpu, monkeypatch, op, kernel):
     )
     arguments = {
         "quantize_columns": (x, None, 2, 20, False, False),
-        "grouped_matmul": (*oracle.operands(40, 8, 64, gpu.device), ends),
         "grouped_float_matmul": (x, torch.randn(2, 20, 3, device=gpu.device), ends),
         "grouped_outer": (x, x, ends, False, False),
     }[op] + (torch.float32,)
@@ -252,3 +253,58 @@ def test_a_grouped_kernel_is_checked_once(gpu, monkeypatch, op, kernel):
         run(gpu.backend(auto=True))
     with pytest.raises(RuntimeError, match="MismatchError"):
         run(gpu.backend(auto=False))
+
+
+@pytest.mark.parametrize("gathered", [False, True])
+def test_the_grouped_product_is_tuned_and_a_wrong_tile_is_dropped(gpu, monkeypatch, gathered):
+    from precision_kit.kernels.triton import grouped
+
+    a, a_scale, *rest = oracle.operands(6, 8, 64, gpu.device)
+    index = [torch.tensor([5, 0, 5, 2], device=gpu.device)] * gathered
+    arguments = (
+        a,
+        a_scale,
+        *index,
+        *rest,
+        torch.tensor([2, 4], dtype=torch.int32, device=gpu.device),
+        torch.float32,
+    )
+    op = "gathered_matmul" if gathered else "grouped_matmul"
+    names = [str(tile) for tile in tiles.grouped_tiles(90, torch.float32).candidates(3)]
+
+    def run(backend):
+        assert torch.equal(
+            getattr(backend, op)(*arguments), getattr(reference.ReferenceBackend(), op)(*arguments)
+        )
+
+    gpu.times = [3.0, 1.0, 2.0]
+    run(gpu.backend(auto=False))
+    assert stored_choices() == [names[1]] and gpu.timed == len(names) == 3
+    corrupt(monkeypatch, grouped, "matmul")
+    with pytest.warns(RuntimeWarning, match="failed its check.*groups"):
+        run(gpu.backend(auto=True))
+        with pytest.raises(RuntimeError, match="No Triton kernel passed"):
+            run(gpu.backend(auto=False))
+
+
+@pytest.mark.parametrize("fault", [None, "slower", "other bits", "captured"])
+def test_decoding_takes_one_launch_if_that_is_faster_and_has_the_same_bits(gpu, monkeypatch, fault):
+    from precision_kit.kernels.triton import few_rows
+
+    backend, x = gpu.backend(auto=False), torch.randn(2, 64, device=gpu.device)
+    arguments = x, 1, None, *oracle.operands(1, 21, 64, gpu.device)[2:], torch.float32
+    expected = backend.matmul(*backend.quantize(x, 1, False), *arguments[3:])
+    gpu.times = [2.0, 2.0, 1.0] if fault == "slower" else []
+    monkeypatch.setattr(gpu.chooser, "is_capturing", lambda device: fault == "captured")
+    if fault == "other bits":
+        real = few_rows.quantize_matmul
+        monkeypatch.setattr(
+            few_rows, "quantize_matmul", lambda *a, **k: real(*a, **k).nextafter(x.new_zeros(()))
+        )
+    with (
+        pytest.warns(RuntimeWarning, match="one launch")
+        if fault == "other bits"
+        else contextlib.nullcontext()
+    ):
+        assert torch.equal(backend.quantize_matmul(*arguments), expected)
+    assert launches_of(lambda: backend.quantize_matmul(*arguments), gpu.one_pass, "quantize") == bool(fault)

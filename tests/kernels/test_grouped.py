@@ -5,8 +5,9 @@ import itertools
 import pytest
 import torch
 
-from precision_kit import kernels
-from precision_kit.kernels import cublas, tiles
+from precision_kit import Int8Config, kernels
+from precision_kit.int8.ops.grouped import int8_grouped_linear
+from precision_kit.kernels import cublas, grouped_ops, tiles
 from tests.kernels import oracle
 from tests.kernels.backends import every_dtype, launcher_on
 
@@ -43,6 +44,18 @@ def test_the_product_is_exact(backend_device, counts, rest, bias, dtype):
     operands = oracle.operands(sum(counts) + rest, len(counts) * 70, 320, backend_device, bias)
     out = kernels.grouped_matmul(*operands, ends, dtype)
     assert torch.equal(out.cpu(), exact_products(*operands, slices, dtype))
+
+
+@every_split
+def test_gathered_rows_give_the_product_of_their_copies(backend_device, counts, rest):
+    ends, slices = groups_of(counts, backend_device)
+    a, a_scale, *others = oracle.operands(9, len(counts) * 70, 320, backend_device)
+    index = torch.randint(9, (sum(counts) + rest,), device=backend_device)
+    expected = exact_products(a[index], a_scale[index], *others, slices, torch.float16)
+    index = index.masked_fill(index == 0, -(2**40)).masked_fill(index == 8, 2**40)  # These are clamped.
+    assert torch.equal(
+        grouped_ops.gathered_matmul(a, a_scale, index, *others, ends, torch.float16).cpu(), expected
+    )
 
 
 def test_every_tile(triton_device):
@@ -140,7 +153,7 @@ def test_a_group_whose_sum_passes_int32(backend_device, monkeypatch):
 
 def test_without_triton_a_capture_is_refused(monkeypatch):
     monkeypatch.setattr("precision_kit.kernels.reference.is_capturing", lambda device: True)
-    with pytest.raises(RuntimeError, match="CUDA graph cannot capture"):
+    with kernels.int8_backend("reference"), pytest.raises(RuntimeError, match="CUDA graph cannot capture"):
         kernels.grouped_matmul(*oracle.operands(2, 4, 64, "cpu"), groups_of([1, 1], "cpu")[0], torch.float32)
 
 
@@ -190,3 +203,20 @@ def test_the_ops_are_registered_correctly():
     }
     for op, arguments in calls.items():
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize(
+    "recipe", [{}, {"grad_weight": True}, {"save_int8_input": True}, {"grad_input": False}], ids=str
+)
+def test_an_index_gives_the_output_and_the_gradients_of_the_copied_rows(backend_device, recipe):
+    x, weight, bias = (
+        torch.randn(s, device=backend_device, requires_grad=True) for s in ((5, 70), (3, 20, 70), (3, 20))
+    )
+    index, ends = (
+        torch.tensor([4, 0, 4, 1, 0, 4, 3], device=backend_device),
+        groups_of([2, 0, 4], backend_device)[0],
+    )
+    rest, grad = (weight, None, bias, ends, Int8Config(**recipe)), torch.randn(7, 20, device=backend_device)
+    outs = int8_grouped_linear(x, *rest, index=index), int8_grouped_linear(x[index], *rest)
+    assert torch.equal(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, (x, weight, bias), grad) for out in outs))

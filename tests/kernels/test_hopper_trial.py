@@ -30,10 +30,11 @@ def trial(monkeypatch):
 
 
 def is_offered(target=H100, n=4096):
-    problem = gemm_choice._problem(target, (4096, n, 4096), None, torch.bfloat16)
-    return str(tiles.HOPPER_TILE) in gemm_choice.GemmChooser(True)._candidates(problem)
+    problem = gemm_choice.MatmulProblem.of(target, (4096, n, 4096), None, torch.bfloat16)
+    return str(tiles.HOPPER_TILE) in problem.candidates(auto=True)
 
 
+@pytest.mark.slow
 def test_a_pass_is_stored_for_one_card_and_one_version(trial, monkeypatch):
     assert not is_offered()
     assert trial("pass") is None and is_offered()
@@ -43,6 +44,7 @@ def test_a_pass_is_stored_for_one_card_and_one_version(trial, monkeypatch):
     assert not is_offered()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "reason"),
     [("print('9 products differ'); exit(3)", "9 products differ"), ("while True: pass", "within 2 seconds")],

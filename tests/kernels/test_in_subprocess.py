@@ -7,13 +7,14 @@ from precision_kit.kernels.tiles import triton_version
 from tests.helpers import run_python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "files",
     [
-        "kernels/test_ops.py kernels/test_grouped.py",
-        "kernels/test_tiles.py kernels/test_large.py kernels/test_first_use.py",
+        "kernels/test_ops.py kernels/test_grouped.py kernels/test_few_rows.py",
+        "kernels/test_tiles.py kernels/test_large.py kernels/test_first_use.py kernels/test_norms.py",
         "int8/test_functional.py cli/test_doctor.py",
-        "int8/test_plans.py int8/test_experts.py",
+        "int8/test_plans.py int8/test_experts.py int8/test_grouped_mm.py",
     ],
 )
 def test_triton_kernels(files):

@@ -6,6 +6,7 @@ import torch
 from precision_kit import kernels
 from precision_kit._torch_private import cpu_has_vnni
 from precision_kit.kernels import onednn
+from precision_kit.kernels.native import library
 from tests.helpers import run_python
 from tests.kernels import oracle
 from tests.kernels.backends import every_dtype
@@ -35,7 +36,8 @@ def test_an_output_in_its_products_place_can_be_changed_in_place(monkeypatch):
     assert all(torch.equal(gradients[0], gradient) for gradient in gradients)
 
 
-def test_auto_takes_it_only_where_it_is_fast():
+def test_auto_takes_it_only_where_it_is_fast(monkeypatch):
+    monkeypatch.setattr(library, "_load", lambda: "its C kernels were not compiled")
     assert (kernels.int8_backend_for("cpu") == "onednn") == (cpu_has_vnni() and onednn.is_exact())
     with torch.backends.mkldnn.flags(enabled=False):
         assert kernels.int8_backend_for("cpu") == "reference"
@@ -57,6 +59,7 @@ for name in ("auto", "cublas", "onednn"):
 """
 
 
+@pytest.mark.slow
 def test_no_backend_returns_saturated_sums():
     run_python("-c", SATURATION, env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
 

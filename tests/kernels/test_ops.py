@@ -1,5 +1,6 @@
 """Every backend's ops against float64."""
 
+import functools
 import random
 
 import pytest
@@ -107,6 +108,43 @@ def test_transpose_codes(backend_device, dtype, shape, rotate, per_tensor):
     matrix = kernels.dequantize(*codes, shape[1], rotate, dtype, "reference")
     transposed = kernels.transpose_codes(*codes, shape[1], rotate, per_tensor, dtype)
     oracle.assert_quantized(*transposed, matrix.t(), rotate, per_tensor)
+
+
+def assert_convrot_holds(x, group):
+    """Every op with ConvRot on the rows of `x`, and so with our own rotation on its columns."""
+    ops, length = kernels.RegisteredOps(None), x.shape[1]
+    oracle.assert_quantized(*ops.quantize(x, group, True), x, group, True)
+    factors = torch.rand(length, device=x.device) + 0.5
+    scaled = (x * factors).to(torch.float32 if x.dtype == torch.float32 else torch.bfloat16)
+    oracle.assert_quantized(*ops.quantize(x, group, False, factors), scaled, group)
+    oracle.assert_quantized(*ops.quantize(x, group, False), x, group)
+    codes, scale, *by_column, _ = ops.quantize_both(x, group, False)
+    oracle.assert_quantized(codes, scale, x, group)
+    oracle.assert_quantized(*by_column, x.t(), True)
+    expected = (oracle.rotated(codes, group)[:, :length].float() * scale.cpu()[:, None]).to(x.dtype)
+    assert torch.equal(ops.dequantize(codes, scale, length, group, x.dtype).cpu(), expected)
+    transposed = ops.transpose_codes(codes, scale, length, group, False, x.dtype)
+    oracle.assert_quantized(*transposed, expected.t().to(x.device), True)
+
+
+@pytest.mark.parametrize(
+    ("group", "length", "dtype", "layout"),
+    [(16, 80, torch.float16, "contiguous"), (16, 80, torch.float32, "transposed"),
+     (64, 131, torch.bfloat16, "contiguous"), (64, 64, torch.float16, "transposed"),
+     (256, 512, torch.float32, "contiguous"), (256, 250, torch.float16, "contiguous"),
+     (256, 256, torch.bfloat16, "transposed")],
+)  # fmt: skip
+def test_convrot(backend_device, dtype, layout, group, length):
+    x = LAYOUTS[layout](values(67, length, dtype, backend_device))
+    assert_convrot_holds(x, group)
+    x[1, -1] = float("inf")
+    assert kernels.quantize(x, True, group=group)[1].isfinite().tolist() == [row != 1 for row in range(67)]
+
+
+@pytest.mark.parametrize(("rotate", "group"), [(True, 256), (True, 32), (False, 64)])
+def test_a_group_that_does_not_fit_is_refused(rotate, group):
+    with pytest.raises(ValueError, match=f"Rows of 320 values cannot take ConvRot in groups of {group}"):
+        kernels.quantize(torch.ones(2, 320), rotate, group=group)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -236,6 +274,27 @@ def test_matmul_takes_any_strides(backend_device, layout):
 
     arguments = (*map(lay_out, oracle.operands(24, 16, 128, backend_device)), torch.float32)
     assert torch.equal(kernels.matmul(*arguments).cpu(), oracle.product(*arguments))
+
+
+def with_any_stride_where_the_size_is_one(tensor, stride):
+    strides = [stride if size == 1 else own for size, own in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(tensor.shape, strides)
+
+
+@pytest.mark.parametrize("stride", [0, 1, 5])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 40), (40, 1), (3, 1)])
+def test_a_size_of_one_may_have_any_stride(backend_device, m, n, stride):
+    lay_out = functools.partial(with_any_stride_where_the_size_is_one, stride=stride)
+    arguments = (*map(lay_out, oracle.operands(m, n, 128, backend_device)), torch.float32)
+    assert torch.equal(kernels.matmul(*arguments).cpu(), oracle.product(*arguments))
+    restored = kernels.dequantize(*arguments[:2], 100, True, torch.float32)
+    assert torch.equal(restored, kernels.dequantize(*arguments[:2], 100, True, torch.float32, "reference"))
+
+    x = lay_out(values(m, n, torch.float32, backend_device))
+    oracle.assert_quantized(*kernels.quantize(x, True), x, True)
+    both = kernels.quantize_both(x, True)
+    oracle.assert_quantized(*both[:2], x, True)
+    oracle.assert_quantized(*both[2:4], x.t(), True)
 
 
 @pytest.mark.parametrize("k", [2048, 133_184])

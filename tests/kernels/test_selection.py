@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from precision_kit import PrecisionKitWarning, kernels
-from precision_kit.kernels import int8_backend, int8_backend_for, selection
+from precision_kit.kernels import int8_backend, int8_backend_for, selection, tiles
 from tests.helpers import run_python
 from tests.kernels.backends import FASTEST_ON_CPU
 
@@ -85,6 +85,7 @@ def card(monkeypatch):
 def test_what_auto_takes(card, monkeypatch, capability, hip, name):
     card.capability = capability
     monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(tiles, "triton_version", lambda: tiles.TRITON_FOR_SM_100)
     assert int8_backend_for("cuda:0") == name
     if name != "triton":
         with int8_backend("triton"), pytest.raises(RuntimeError, match=r"capability 8\.0"):
@@ -99,6 +100,39 @@ def test_a_card_without_fast_int8_gets_one_warning(card, capability, name):
     with pytest.warns(PrecisionKitWarning, match="sm_{}{}.*no fast int8".format(*capability)) as caught:
         assert int8_backend_for("cuda:0") == int8_backend_for("cuda:0") == name
     assert len(caught) == 1
+
+
+def test_a_b200_is_told_which_triton_it_needs(card, monkeypatch):
+    card.capability = 10, 0
+    monkeypatch.setattr(tiles, "triton_version", lambda: (3, 7))
+    with pytest.warns(PrecisionKitWarning, match=r"sm_100.*Triton before 3\.8"):
+        assert int8_backend_for("cuda:0") == "triton"
+
+
+def test_tritons_version_is_that_of_the_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="3.41.0+git1234"))
+    assert tiles.triton_version.__wrapped__() == (3, 41)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert tiles.triton_version.__wrapped__() == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "carveout", "programs"), [(1, None, 132), (1, 16, 116), (8, 16, 116), (8, None, 512)]
+)
+@pytest.mark.parametrize("schedule", ["tma", "gluon"])
+def test_persistent_tiles_leave_room_for_collectives(monkeypatch, schedule, ranks, carveout, programs):
+    pytest.importorskip("triton")
+    from precision_kit.kernels.triton import gemm_choice, launcher
+
+    if not (found := [tile for tile in tiles.gemm_tiles(90) if tile.schedule == schedule]):
+        pytest.skip("needs Gluon")
+    monkeypatch.setattr(launcher, "get_world_size", lambda: ranks)
+    monkeypatch.setattr(launcher, "sm_carveout", lambda: carveout)
+    spy, grids = launcher.Launcher(torch.device("cpu"), launcher.Target(90, 132)), []
+    spy.launch = lambda kernel, programs, *arguments, **options: grids.append(programs)
+    codes = torch.empty(4096, 64, dtype=torch.int8), torch.empty(4096)
+    gemm_choice.product_of(found[0])(spy, *codes, *codes, None, torch.bfloat16)
+    assert grids == [programs]
 
 
 def test_auto_says_once_why_a_good_card_gets_no_triton(card, monkeypatch):
@@ -126,6 +160,7 @@ def test_a_cards_target(card, monkeypatch):
     assert launcher.target_of(torch.device("cuda", 77)) == (89, 58, "L4")
 
 
+@pytest.mark.slow
 def test_the_reference_imports_no_triton():
     run_python(
         "-c",

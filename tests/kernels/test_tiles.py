@@ -58,6 +58,15 @@ def test_row_tile(triton_device, tile, dtype):
         oracle.assert_quantized(*one_pass.quantize(launcher_on(triton_device, 1), x, True, tile), x, True)
 
 
+def test_a_tile_of_one_row(triton_device):
+    from precision_kit.kernels.triton import one_pass
+
+    x = (torch.randn(19, 4000) * torch.arange(1, 20)[:, None]).to(triton_device, torch.bfloat16)
+    tile = tiles.row_tile(90, x.dtype, 63)
+    assert tile.rows == 1
+    oracle.assert_quantized(*one_pass.quantize(launcher_on(triton_device, 1), x, True, tile), x, True)
+
+
 @pytest.mark.parametrize("row_blocks", [3, 7, 37, 171, 255])
 def test_every_block_of_the_largest_tile_finds_its_row(triton_device, row_blocks):
     from precision_kit.kernels.triton import one_pass
@@ -105,7 +114,11 @@ def test_a_row_gets_a_tile_that_holds_it_and_wastes_little(arch, dtype):
     for row_blocks in range(1, 600):
         tile = tiles.row_tile(arch, dtype, row_blocks)
         holding = [each for each in shipped if each.blocks >= row_blocks]
-        assert tile in (holding or [None])
+        assert tile.blocks in [each.blocks for each in holding] if holding else tile is None
+        if holding and (dtype, tile.blocks) == (torch.float32, 256):  # Its code for one row spills.
+            assert tile.rows == 4
+        elif holding:
+            assert tile.rows < 2 * (tile.blocks // row_blocks)  # It makes few scales in vain.
         assert not holding or used(tile, row_blocks) >= used(holding[0], row_blocks)
     for width in (512, 768, 1024, 2048, 2560, 3072, 4096, 8192):  # Of well-known models.
         assert used(tiles.row_tile(arch, dtype, width // 64), width // 64) >= 0.75

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.adam import Batch, Row
+from precision_kit.kernels.adam_rows import Batch, Row
 from precision_kit.kernels.triton.common import device_function, narrow, widen
 from precision_kit.kernels.triton.launcher import Launcher
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from precision_kit._tensors import is_capturing
 from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels import checks, reference, tiles, tuning
-from precision_kit.kernels.arithmetic import BLOCK, cdiv
+from precision_kit.kernels.arithmetic import BLOCK, Rotation, cdiv
 from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording, Tensors
 from precision_kit.kernels.triton import grouped, one_pass, private, two_pass
-from precision_kit.kernels.triton.gemm_choice import GemmChooser
+from precision_kit.kernels.triton.chooser import Chooser
+from precision_kit.kernels.triton.gemm_choice import FewRowsProblem, GroupedProblem, MatmulProblem
 from precision_kit.kernels.triton.launcher import INTERPRETED, CheckingLauncher, Launcher
 from precision_kit.kernels.triton.replay import Recorder
 
@@ -32,9 +34,9 @@ def _with_a_unit_stride(x: Tensor) -> Tensor:
     return x if 1 in x.stride() else x.clone(memory_format=torch.contiguous_format)
 
 
-def _fewest_groups(lanes: int) -> int:
-    """The fewest groups for which the grouped kernels are compiled with `lanes`."""
-    return 1 if lanes == grouped.lanes_for(1) else lanes // 2
+def _checked_length(base: int, length: int, rotate: Rotation) -> int:
+    """A row's length for a check: near `base`, as divisible by 16 as `length`, and fit for the rotation."""
+    return cdiv(base, rotate) * rotate - length % 16 if rotate > BLOCK else base + length % 16
 
 
 class TritonBackend:
@@ -50,9 +52,12 @@ class TritonBackend:
         self._launcher_for: Callable[[torch.device], Launcher] = Launcher
         self._verdicts: dict[Hashable, str | None] = {}
         self._retries = tuning.Retries()
-        self._gemms = GemmChooser(auto)
+        self._chooser = Chooser(auto)
+        self._apart = self._quantize_then_multiply  # Copies keep this one, so they name the same problems.
 
-    def quantize(self, x: Tensor, rotate: bool, per_tensor: bool, input_scale: Tensor | None = None) -> Codes:
+    def quantize(
+        self, x: Tensor, rotate: Rotation, per_tensor: bool, input_scale: Tensor | None = None
+    ) -> Codes:
         scaled, input_scale = input_scale is not None, None if input_scale is None else _dense(input_scale)
         x, launcher = _with_a_unit_stride(x), self._launcher_for(x.device)
         (rows, length), transposed = x.shape, x.stride(1) != 1
@@ -70,22 +75,23 @@ class TritonBackend:
             return one_pass.quantize(launcher, x, rotate, tile, input_scale)
 
         def check(launcher: Launcher) -> None:
-            shape = 320 + rows % 16, length if tile else 576 + length % 16
-            options = {"rotate": rotate, "per_tensor": per_tensor, "transposed": transposed, "scaled": scaled}
-            checks.check_quantize(functools.partial(run, launcher), shape, x.dtype, x.device, **options)
+            shape = 320 + rows % 16, length if tile else _checked_length(576, length, rotate)
+            options = {"per_tensor": per_tensor, "transposed": transposed, "scaled": scaled}
+            checked = functools.partial(run, launcher)
+            checks.check_quantize(checked, shape, x.dtype, x.device, rotate=rotate, **options)
 
         variant = x.dtype, rotate, per_tensor, transposed, scaled, tile, rows % 16 == 0, length % 16 == 0
         if self._passed_self_check("quantize", variant, launcher, check):
             return run(launcher, x, input_scale)
         return reference.quantize(x, rotate, per_tensor, input_scale)
 
-    def quantize_both(self, x: Tensor, rotate: bool, sums: bool) -> CodesBothWays:
+    def quantize_both(self, x: Tensor, rotate: Rotation, sums: bool) -> CodesBothWays:
         x, launcher = _with_a_unit_stride(x), self._launcher_for(x.device)
         (rows, length), transposed = x.shape, x.stride(1) != 1
 
         def check(launcher: Launcher) -> None:
             run = functools.partial(two_pass.quantize_both, launcher, rotate=rotate, sums=sums)
-            shape = 576 + rows % 16, 128 + length % 16
+            shape = 576 + rows % 16, _checked_length(128, length, rotate)
             checks.check_quantize(run, shape, x.dtype, x.device, rotate=rotate, transposed=transposed)
 
         variant = x.dtype, rotate, sums, transposed, rows % 16 == 0, length % 16 == 0
@@ -94,27 +100,35 @@ class TritonBackend:
         return reference.quantize_both(x, rotate, sums)
 
     def dequantize(
-        self, codes: Tensor, scale: Tensor, length: int, rotate: bool, dtype: torch.dtype
+        self, codes: Tensor, scale: Tensor, length: int, rotate: Rotation, dtype: torch.dtype
     ) -> Tensor:
         launcher = self._launcher_for(codes.device)
 
         def check(launcher: Launcher) -> None:
             run = functools.partial(one_pass.dequantize, launcher)
-            checks.check_dequantize(run, 320 + length % 16, dtype, codes.device, rotate=rotate)
+            checks.check_dequantize(
+                run, _checked_length(320, length, rotate), dtype, codes.device, rotate=rotate
+            )
 
         if self._passed_self_check("dequantize", (dtype, rotate, length % 16 == 0), launcher, check):
             return one_pass.dequantize(launcher, _dense(codes), scale.contiguous(), length, rotate, dtype)
         return reference.dequantize(codes, scale, length, rotate, dtype)
 
     def transpose_codes(
-        self, codes: Tensor, scale: Tensor, length: int, rotate: bool, per_tensor: bool, dtype: torch.dtype
+        self,
+        codes: Tensor,
+        scale: Tensor,
+        length: int,
+        rotate: Rotation,
+        per_tensor: bool,
+        dtype: torch.dtype,
     ) -> Codes:
         launcher, rows = self._launcher_for(codes.device), codes.shape[0]
         options = length, rotate, per_tensor, dtype
 
         def check(launcher: Launcher) -> None:
             run = functools.partial(two_pass.transpose_codes, launcher)
-            shape = 576 + rows % 16, 144 + length % 16
+            shape = 576 + rows % 16, _checked_length(144, length, rotate)
             checks.check_transpose_codes(
                 run, shape, dtype, codes.device, rotate=rotate, per_tensor=per_tensor
             )
@@ -128,11 +142,45 @@ class TritonBackend:
         self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         launcher, shape = self._launcher_for(a.device), (a.shape[0], b.shape[0], a.shape[1])
-        bias_dtype, bias = (None, None) if bias is None else (bias.dtype, bias.contiguous())
-        product = self._gemms.product_for(launcher, shape, bias_dtype, dtype)
+        product = self._chooser.product_for(
+            launcher, MatmulProblem.of(launcher.target, shape, bias, dtype), shape
+        )
+        if product is None:
+            return reference.matmul(a, a_scale, b, b_scale, bias, dtype)
+        bias = None if bias is None else bias.contiguous()
         return product(
             launcher, _dense(a), a_scale.contiguous(), _dense(b), b_scale.contiguous(), bias, dtype
         )
+
+    def quantize_matmul(
+        self, x: Tensor, rotate: Rotation, input_scale: Tensor | None, b: Tensor, b_scale: Tensor,
+        bias: Tensor | None, dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        launcher, (rows, length), scaled = self._launcher_for(x.device), x.shape, input_scale is not None
+        product, shape = None, (rows, b.shape[0], b.shape[1])
+        if (
+            rows <= tiles.FEW_ROWS
+            and rows * length <= tiles.FEW_VALUES
+            and x.stride(1) == 1  # The kernel has the steps of the quantizer that reads its rows once.
+            and tiles.row_tile(launcher.target.arch, x.dtype, cdiv(length, BLOCK), scaled)
+        ):
+            of_codes = MatmulProblem.of(launcher.target, shape, bias, dtype)
+            kind = tiles.next_power_of_2(rows), length, x.dtype, int(rotate), scaled
+            problem = FewRowsProblem(of_codes, *kind, self._apart)
+            product = self._chooser.product_for(launcher, problem, shape, meanwhile=self._apart)
+        input_scale, bias = (
+            None if input_scale is None else _dense(input_scale),
+            None if bias is None else bias.contiguous(),
+        )
+        return (product or self._apart)(
+            launcher, x, rotate, input_scale, _dense(b), b_scale.contiguous(), bias, dtype
+        )
+
+    def _quantize_then_multiply(
+        self, launcher: Launcher, x: Tensor, rotate: Rotation, input_scale: Tensor | None, *others: Any
+    ) -> Tensor:
+        backend = self._launching_through(launcher)
+        return backend.matmul(*backend.quantize(x, rotate, False, input_scale), *others)
 
     def quantize_columns(
         self, x: Tensor, scale: Tensor | None, groups: int, length: int, rotate: bool, per_tensor: bool,
@@ -158,24 +206,22 @@ class TritonBackend:
         self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, ends: Tensor,
         dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        launcher, groups = self._launcher_for(a.device), ends.shape[0]
-        n, lanes, bias_dtype = (
-            b.shape[0] // groups,
-            grouped.lanes_for(groups),
-            None if bias is None else bias.dtype,
-        )
-        tile = tiles.grouped_tiles(launcher.target.arch, dtype).for_rows(a.shape[0], groups)
+        return self.gathered_matmul(a, a_scale, None, b, b_scale, bias, ends, dtype)
 
-        def check(launcher: Launcher) -> None:
-            run = functools.partial(grouped.matmul, launcher, tile=tile)
-            width = tile.block_n + 16 + n % 16
-            checks.check_grouped_matmul(run, _fewest_groups(lanes), width, bias_dtype, dtype, a.device)
-
-        variant = tile, lanes, bias_dtype, dtype, n % 16 == 0
-        if self._passed_self_check("grouped_matmul", variant, launcher, check):
-            operands = *map(_dense, (a, a_scale, b, b_scale)), bias if bias is None else _dense(bias)
-            return grouped.matmul(launcher, *operands, _dense(ends), dtype, tile)  # type: ignore[call-arg, arg-type]
-        return _REFERENCE.grouped_matmul(a, a_scale, b, b_scale, bias, ends, dtype)
+    def gathered_matmul(
+        self, a: Tensor, a_scale: Tensor, index: Tensor | None, b: Tensor, b_scale: Tensor,
+        bias: Tensor | None, ends: Tensor, dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        launcher, groups, rows = self._launcher_for(a.device), len(ends), len(a if index is None else index)
+        occupied = min(groups, rows)
+        shape = cdiv(rows, occupied), len(b) // groups, a.shape[1]
+        kind = tiles.next_power_of_2(occupied), grouped.lanes_for(groups), index is not None
+        problem = GroupedProblem(MatmulProblem.of(launcher.target, shape, bias, dtype), *kind)
+        operands = a, a_scale, *(() if index is None else (index,)), b, b_scale, bias, ends
+        if product := self._chooser.product_for(launcher, problem, shape):
+            return product(launcher, *(x if x is None else _dense(x) for x in operands), dtype)
+        fallback: Any = _REFERENCE.grouped_matmul if index is None else _REFERENCE.gathered_matmul
+        return fallback(*operands, dtype)
 
     def grouped_float_matmul(self, a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
         launcher, (groups, k, n) = self._launcher_for(a.device), b.shape
@@ -184,7 +230,7 @@ class TritonBackend:
 
         def check(launcher: Launcher) -> None:
             run = functools.partial(grouped.float_matmul, launcher, tile=tile)
-            sizes = _fewest_groups(lanes), (208 + k % 16, 144 + n % 16)
+            sizes = grouped.fewest_groups(lanes), (208 + k % 16, 144 + n % 16)
             checks.check_grouped_float_matmul(run, *sizes, (a.dtype, dtype), a.device, transposed=transposed)
 
         variant = lanes, a.dtype, dtype, transposed, k % 16 == 0, n % 16 == 0
@@ -215,9 +261,12 @@ class TritonBackend:
         recorder = Recorder(inputs)
         if not (recorder.device.type == "cpu" if INTERPRETED else private.can_launch_directly()):
             return Recording(computation(self))
-        recording = copy.copy(self)  # It shares the verdicts and the tuning.
-        recording._launcher_for = lambda device: recorder
-        return recorder.finish(computation(recording))
+        return recorder.finish(computation(self._launching_through(recorder)))
+
+    def _launching_through(self, launcher: Launcher) -> "TritonBackend":
+        backend = copy.copy(self)  # It shares the verdicts and the tuning.
+        backend._launcher_for = lambda device: launcher
+        return backend
 
     def _passed_self_check(
         self, op: str, variant: Hashable, launcher: Launcher, check: Callable[[Launcher], None]

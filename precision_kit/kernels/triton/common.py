@@ -3,12 +3,14 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
-from precision_kit.kernels import arithmetic
+from precision_kit.kernels import arithmetic, tiles
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+_MAY_FUSE = tl.constexpr(tiles.triton_version() < (3, 7) and not INTERPRETED)
 _LOW_SIGNS = tl.constexpr(arithmetic.ROTATION_SIGNS & 0xFFFFFFFF)  # Both halves fit a signed int32.
 _HIGH_SIGNS = tl.constexpr(arithmetic.ROTATION_SIGNS >> 32)
 _MIN_SCALE = tl.constexpr(arithmetic.MIN_SCALE)
@@ -45,6 +47,20 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @device_function
+def rounded_product(a, b):
+    """`a * b` in fp32, rounded before anything is added to it.
+
+    From sm_100 on, the assembler of Triton 3.6 fuses paired products with the sums that follow, in spite of
+    `enable_fp_fusion=False`. It leaves a single product alone.
+    """
+    if _MAY_FUSE and cuda_capability_geq(10, 0):
+        product = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        product = a * b
+    return product
+
+
+@device_function
 def _from_bits(bits, dtype: tl.constexpr):
     """The matrix for a tile of `dtype` to be multiplied by: fp16 for fp16, bf16 for the others."""
     return _operand(bits.to(tl.int16).to(tl.float16 if dtype == tl.float16 else tl.bfloat16, bitcast=True))
@@ -66,6 +82,32 @@ def rotation_for(rotate, dtype: tl.constexpr):
     else:
         matrix = _from_bits(tl.where(i == j, 0x3C00 if dtype == tl.float16 else 0x3F80, 0), dtype)
     return matrix
+
+
+@device_function
+def rotation_of_rows(rotate, dtype: tl.constexpr, GROUP: tl.constexpr):
+    """`rotation_for`, or with a GROUP all of ConvRot that stays inside a block, which is its own inverse.
+
+    A group of 256 takes one more step, across its four blocks. Block `b` becomes half of the sum of the
+    blocks `b`, `b ^ 1` and `b ^ 2`, less half of block `b ^ 3`.
+    """
+    if GROUP == 0:
+        matrix = rotation_for(rotate, dtype)
+    else:
+        xor = tl.arange(0, 64)[:, None] ^ tl.arange(0, 64)[None, :]
+        threes = xor & (xor >> 1)  # Each digit 3 in base 4 changes the sign.
+        sign = (threes ^ (threes >> 2) ^ (threes >> 4)) & 1
+        if GROUP == 16:
+            bits = tl.where(xor < 16, sign << 15 | (0x3400 if dtype == tl.float16 else 0x3E80), 0)
+        else:
+            bits = sign << 15 | (0x3000 if dtype == tl.float16 else 0x3E00)
+        matrix = _from_bits(bits, dtype)
+    return matrix
+
+
+def group_of(rotate: int) -> int:
+    """The GROUP of a kernel for a `Rotation`."""
+    return rotate if rotate > 1 else 0
 
 
 @device_function
@@ -108,6 +150,12 @@ def absmax_bits(values):
 
 
 @device_function
+def largest_of(absmax):
+    """The largest of a vector, as a vector of one. Triton 3.6 cannot compile a scalar here for sm_100."""
+    return tl.max(absmax[:, None], axis=0)
+
+
+@device_function
 def scale_and_inverse(absmax):
     """From the result of `absmax_bits`: the scale to store, and the factor that makes codes."""
     scale = tl.div_rn(absmax.to(tl.float32, bitcast=True), 127.0)
@@ -118,4 +166,4 @@ def scale_and_inverse(absmax):
 @device_function
 def to_codes(values, inverse):
     """Round half to even: adding 1.5 * 2^23 leaves the integer in the low bits."""
-    return (values * inverse[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    return (rounded_product(values, inverse[:, None]) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from precision_kit.kernels.plans import forget_plans
-from precision_kit.kernels.triton.private import intercept_launches
+from precision_kit.kernels.triton.private import constant_of, intercept_launches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Compiled:
     registers: int
     spill_bytes: int
     shared_bytes: int
+    tile_rows: int  # Of a GEMM, and else 0.
     ptx: str = dataclasses.field(repr=False)
     cubin: bytes = dataclasses.field(repr=False)
 
@@ -46,7 +47,8 @@ def _describe(kernel: Any) -> Compiled:
     ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
     report = _run_on_cubin(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
     usage = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", report)}
-    return Compiled(kernel.name, usage["REG"], usage["STACK"], kernel.metadata.shared, ptx, cubin)
+    rows = constant_of(kernel, "BLOCK_M") or 0
+    return Compiled(kernel.name, usage["REG"], usage["STACK"], kernel.metadata.shared, rows, ptx, cubin)
 
 
 class _AbsentGpu:

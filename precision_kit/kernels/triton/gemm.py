@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from precision_kit.kernels.arithmetic import MAX_INT32_TERMS, cdiv
 from precision_kit.kernels.tiles import GemmTile
-from precision_kit.kernels.triton.common import device_function, narrow, widen
+from precision_kit.kernels.triton.common import device_function, narrow, rounded_product, widen
 from precision_kit.kernels.triton.launcher import Launcher
 
 
@@ -24,10 +24,40 @@ def tile_corner(index, m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 
 @device_function
-def _store_output(product, row, column, a_scale, b_scale, bias, out, m, n):
-    row_scale = tl.load(a_scale + row, mask=row < m, other=0.0)
+def _in_a(row, m, index):
+    """Where the rows of the output find their codes and scales. Those past the edge take the last row's."""
+    row = tl.minimum(row, m - 1)
+    if index is not None:  # Its address, and the number of rows that it may name.
+        row = tl.minimum(tl.maximum(tl.load(index[0] + row), 0), index[1] - 1)
+    return row
+
+
+@device_function
+def int8_sums(a, b, row, column, m, n, width, count, BLOCK_K: tl.constexpr, DOTS: tl.constexpr, index=None):
+    """A tile of `a @ b.T`, over the first `count` codes of rows that are `width` wide."""
+    term = tl.arange(0, BLOCK_K // DOTS)
+    a += _in_a(row, m, index).to(tl.int64)[:, None] * width + term[None, :]
+    b += tl.minimum(column, n - 1).to(tl.int64)[None, :] * width + term[:, None]
+    sums = tl.zeros((row.shape[0], column.shape[0]), tl.int32)
+    for step in range(tl.cdiv(count, BLOCK_K)):
+        for offset in tl.static_range(0, BLOCK_K, BLOCK_K // DOTS):
+            live = term < count - step * BLOCK_K - offset
+            if row.shape[0] <= 16:  # In decoding most rows are past the edge, and would be read in vain.
+                a_tile = tl.load(a + offset, mask=(row < m)[:, None] & live[None, :], other=0)
+            else:
+                a_tile = tl.load(a + offset, mask=live[None, :], other=0)
+            b_tile = tl.load(b + offset, mask=live[:, None], other=0)
+            sums = tl.dot(a_tile, b_tile, sums, out_dtype=tl.int32)
+        a += BLOCK_K
+        b += BLOCK_K
+    return sums
+
+
+@device_function
+def _store_output(product, row, column, a_scale, b_scale, bias, out, m, n, index=None):
+    row_scale = tl.load(a_scale + (row if index is None else _in_a(row, m, index)), mask=row < m, other=0.0)
     column_scale = tl.load(b_scale + column, mask=column < n, other=0.0)
-    values = (row_scale[:, None] * column_scale[None, :]) * product.to(tl.float32)
+    values = rounded_product(row_scale[:, None] * column_scale[None, :], product.to(tl.float32))
     if bias is not None:
         values += widen(tl.load(bias + column, mask=column < n, other=0.0))[None, :]
     target = out + row.to(tl.int64)[:, None] * n + column[None, :]
@@ -35,15 +65,15 @@ def _store_output(product, row, column, a_scale, b_scale, bias, out, m, n):
 
 
 @device_function
-def _store_in_strips(product, row, left, a_scale, b_scale, bias, out, m, n):
+def _store_in_strips(product, row, left, a_scale, b_scale, bias, out, m, n, index=None):
     """Store 64 columns at a time, which needs only the shared memory that a full pipeline leaves free."""
     HALF: tl.constexpr = product.shape[1] // 2
     if HALF < 64:
-        _store_output(product, row, left + tl.arange(0, 2 * HALF), a_scale, b_scale, bias, out, m, n)
+        _store_output(product, row, left + tl.arange(0, 2 * HALF), a_scale, b_scale, bias, out, m, n, index)
     else:
         first, second = tl.split(tl.permute(tl.reshape(product, (product.shape[0], 2, HALF)), (0, 2, 1)))
-        _store_in_strips(first, row, left, a_scale, b_scale, bias, out, m, n)
-        _store_in_strips(second, row, left + HALF, a_scale, b_scale, bias, out, m, n)
+        _store_in_strips(first, row, left, a_scale, b_scale, bias, out, m, n, index)
+        _store_in_strips(second, row, left + HALF, a_scale, b_scale, bias, out, m, n, index)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -56,23 +86,9 @@ def gemm_kernel(
     top, left = tile_corner(tl.program_id(0) % tiles, m, n, BLOCK_M, BLOCK_N)
     part = (tl.program_id(0) // tiles).to(tl.int64)
     count = tl.minimum(k - part * k_per_split, k_per_split).to(tl.int32)
-    row, column, term = (
-        top + tl.arange(0, BLOCK_M),
-        left + tl.arange(0, BLOCK_N),
-        tl.arange(0, BLOCK_K // DOTS),
-    )
-    # Rows past the edge read the last row again, and are never stored.
-    a += part * k_per_split + tl.minimum(row, m - 1).to(tl.int64)[:, None] * k + term[None, :]
-    b += part * k_per_split + tl.minimum(column, n - 1).to(tl.int64)[None, :] * k + term[:, None]
-    product = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    for step in range(tl.cdiv(count, BLOCK_K)):
-        for offset in tl.static_range(0, BLOCK_K, BLOCK_K // DOTS):
-            live = term < count - step * BLOCK_K - offset
-            a_tile = tl.load(a + offset, mask=live[None, :], other=0)
-            b_tile = tl.load(b + offset, mask=live[:, None], other=0)
-            product = tl.dot(a_tile, b_tile, product, out_dtype=tl.int32)
-        a += BLOCK_K
-        b += BLOCK_K
+    row, column = top + tl.arange(0, BLOCK_M), left + tl.arange(0, BLOCK_N)
+    start = part * k_per_split
+    product = int8_sums(a + start, b + start, row, column, m, n, k, count, BLOCK_K, DOTS)
     if out.dtype.element_ty == tl.int32:
         target = out + (part * m + row)[:, None] * n + column[None, :]
         tl.store(target, product, mask=(row < m)[:, None] & (column < n)[None, :])
@@ -146,12 +162,15 @@ def matmul(
         parts = cdiv(k, k_per_split)
         partial = launcher.empty((parts, m, n), torch.int32)
         arguments = a, b, None, None, None, partial, m, n, k, k_per_split
+        if tile.warps < 4:  # Left to itself, the assembler spills to stay within 128 registers.
+            options["maxnreg"] = 255
         launcher.launch(gemm_kernel, tiles * parts, *arguments, *block, tile.dots, **options)
         finish(launcher, partial, *epilogue)
     elif tile.schedule == "tma":
         a_tiles = TensorDescriptor(a, [m, k], [k, 1], [tile.block_m, tile.block_k])
         b_tiles = TensorDescriptor(b, [n, k], [k, 1], [tile.block_n, tile.block_k])
-        programs = min(tiles, num_sms * cdiv(8, tile.warps))  # Two of 4 warps share a multiprocessor.
+        per_sm = cdiv(8, tile.warps)  # Two programs of 4 warps share a multiprocessor.
+        programs = launcher.target.persistent_programs(tiles, per_sm)
         launcher.launch(tma_gemm_kernel, programs, a_tiles, b_tiles, *epilogue, m, n, k, *block, **options)
     else:
         launcher.launch(gemm_kernel, tiles, a, b, *epilogue, m, n, k, k, *block, tile.dots, **options)

@@ -1,65 +1,20 @@
-"""Which kernel multiplies two matrices of codes: the candidates for a shape, and their tuning."""
+"""The three products that are tuned: which of them share a choice, their candidates, and their probes."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton.testing import do_bench
 
-from precision_kit._tensors import is_capturing
-from precision_kit._warnings import FallbackWarning, warn_caller
-from precision_kit.kernels import checks, cublas, reference, tiles, tuning
-from precision_kit.kernels.arithmetic import MAX_INT32_TERMS
-from precision_kit.kernels.triton import gemm, hopper_trial
-from precision_kit.kernels.triton.launcher import CheckingLauncher, Launcher, Target, launching_on
-
-Product = Callable[..., Tensor]
-"""Takes a `Launcher`, and then the arguments of `Ops.matmul`."""
-
-# Larger products are tuned at these sizes, which fill any GPU and bound the memory that tuning takes.
-_MAX_TUNED = 4096, 16384, 16384
-# Until there is memory for that, the default tile is checked at these.
-_MAX_CHECKED = 144, 272, 1024
-
-
-def _milliseconds(function: Callable[[], object]) -> float:
-    return do_bench(function, warmup=5, rep=25, return_mode="median")
-
-
-class Problem(NamedTuple):
-    """The products that share one choice of kernel."""
-
-    target: Target
-    bucket: tuple[int, int, int]
-    long: bool  # The sum could overflow an int32.
-    aligned: bool  # Output rows are a multiple of 16 long, for which Triton compiles other code.
-    bias: torch.dtype | None
-    dtype: torch.dtype
-
-    def __str__(self) -> str:
-        return (
-            f"{self.dtype} products of bucket {self.bucket} (bias {self.bias}, aligned {self.aligned}, "
-            f"long {self.long}) on {self.target.name} ({self.target.num_sms} multiprocessors, "
-            f"torch {torch.__version__}, Triton {triton.__version__}, kernels {_source_digest()})"
-        )
-
-
-@functools.cache
-def _source_digest() -> str:
-    return hashlib.sha256(inspect.getsource(gemm).encode()).hexdigest()[:8]
-
-
-@functools.lru_cache(maxsize=4096)
-def _problem(
-    target: Target, shape: tuple[int, int, int], bias: torch.dtype | None, dtype: torch.dtype
-) -> Problem:
-    m, n, k = map(min, (max(1 << (size - 1).bit_length(), 16) for size in shape), _MAX_TUNED)
-    return Problem(target, (m, n, k), shape[2] > MAX_INT32_TERMS, shape[1] % 16 == 0, bias, dtype)
+from precision_kit.kernels import checks, cublas, tiles
+from precision_kit.kernels.arithmetic import MAX_INT32_TERMS, Rotation, cdiv, padded
+from precision_kit.kernels.triton import few_rows, gemm, grouped, hopper_trial
+from precision_kit.kernels.triton.chooser import MAX_TUNED, Probe, Product, Shape
+from precision_kit.kernels.triton.launcher import Launcher, Target
 
 
 def product_of(tile: tiles.GemmTile) -> Product:
@@ -87,91 +42,122 @@ def cublas_product(
     return out
 
 
-def _reference_product(launcher: Launcher, *arguments: object) -> Tensor:
-    return reference.matmul(*arguments)  # type: ignore[arg-type]
+@functools.cache
+def _source_digest() -> str:
+    return hashlib.sha256("".join(map(inspect.getsource, (gemm, few_rows, grouped))).encode()).hexdigest()[:8]
 
 
-def _probe(
-    problem: Problem, shape: tuple[int, ...], limits: tuple[int, ...], device: torch.device
-) -> checks.MatmulProbe:
-    m, n, k = map(min, shape, limits)
-    if n % 16 == 0 and not problem.aligned:
-        n -= 1
-    return checks.MatmulProbe(m, n, k, problem.bias, problem.dtype, device)
+class MatmulProblem(NamedTuple):
+    """Products of two matrices of codes."""
 
+    target: Target
+    bucket: tuple[int, ...]
+    long: bool  # The sum could overflow an int32.
+    aligned: bool  # Output rows are a multiple of 16 long, for which Triton compiles other code.
+    bias: torch.dtype | None
+    dtype: torch.dtype
+    free_sms: int | None  # It decides the speed of persistent tiles.
 
-class GemmChooser:
-    """Finds the kernel for each product. With `auto`, cuBLASLt competes, and the reference comes last."""
+    @classmethod
+    def of(cls, target: Target, shape: Shape, bias: Tensor | None, dtype: torch.dtype) -> "MatmulProblem":
+        bucket = tuple(map(min, (max(tiles.next_power_of_2(size), 16) for size in shape), MAX_TUNED))
+        long, aligned = shape[2] > MAX_INT32_TERMS, shape[1] % 16 == 0
+        return cls(
+            target, bucket, long, aligned, None if bias is None else bias.dtype, dtype, target.free_sms()
+        )
 
-    def __init__(self, auto: bool) -> None:
-        self._auto = auto
-        self._tuned: dict[tuple[torch.device, Problem], Product | None] = {}
-        self._untuned: dict[tuple[torch.device, Problem], Product | None] = {}
-        self._retries = tuning.Retries()
+    def __str__(self) -> str:
+        room = "beside collectives" if self.free_sms is None else f"{self.free_sms} multiprocessors"
+        return (
+            f"{self.dtype} products of bucket {self.bucket} (bias {self.bias}, aligned {self.aligned}, "
+            f"long {self.long}) on {self.target.name} ({room}, torch {torch.__version__}, "
+            f"Triton {triton.__version__}, kernels {_source_digest()})"
+        )
 
-    def product_for(
-        self, launcher: Launcher, shape: tuple[int, int, int], bias: torch.dtype | None, dtype: torch.dtype
-    ) -> Product:
-        """The kernel for an (m, n, k) product. If it is not the tuned one, `launcher` is told so."""
-        problem = _problem(launcher.target, shape, bias, dtype)
-        key = device, _ = launcher.device, problem
-        if key not in self._tuned:
-            if problem.target.name is None:  # No GPU, so nothing to check or to time.
-                return next(iter(self._candidates(problem).values()))
-            if not is_capturing(device):  # During a capture, nothing may wait for the GPU.
-                self._retries.attempt(
-                    key, "Tuning an int8 product", lambda: self._tune(device, problem, shape)
-                )
-        if key in self._tuned:
-            product = self._tuned[key]
-        else:
-            launcher.provisional = True
-            product = self._untuned_product(device, problem, shape)
-        if product is None and not self._auto:
-            raise RuntimeError(f"No Triton kernel passed its check for {problem}: use the 'auto' backend.")
-        return product or _reference_product
-
-    def _candidates(self, problem: Problem) -> dict[str, Product]:
-        target = problem.target
+    def candidates(self, auto: bool) -> dict[str, Product]:
+        (m, n, k), target = self.bucket, self.target
         candidates = {
             str(tile): product_of(tile)
-            for tile in tiles.gemm_candidates(target.arch, target.num_sms, *problem.bucket, problem.long)
-            if tile.schedule != "gluon" or (problem.aligned and hopper_trial.has_passed(target))
+            for tile in tiles.gemm_candidates(target.arch, target.num_sms, m, n, k, self.long)
+            if tile.schedule != "gluon" or (self.aligned and hopper_trial.has_passed(target))
         }
-        return {**candidates, "cuBLASLt": cublas_product} if self._auto else candidates
+        return {**candidates, "cuBLASLt": cublas_product} if auto else candidates
 
-    def _tune(self, device: torch.device, problem: Problem, shape: tuple[int, int, int]) -> None:
-        candidates, probe = self._candidates(problem), _probe(problem, shape, _MAX_TUNED, device)
-        checking, timing = CheckingLauncher(device, problem.target), Launcher(device, problem.target)
-        with launching_on(device):
-            best = tuning.choose(
-                str(problem),
-                list(candidates),
-                lambda name: probe.check(functools.partial(candidates[name], checking)),
-                lambda name: _milliseconds(lambda: candidates[name](timing, *probe.arguments)),
-            )
-        self._tuned[device, problem] = candidates[best] if best else None
+    def probe(self, shape: Shape, device: torch.device) -> Probe:
+        probe = checks.MatmulProbe(*shape, self.bias, self.dtype, device)
+        return Probe(probe.arguments, probe.check)
 
-    def _untuned_product(
-        self, device: torch.device, problem: Problem, shape: tuple[int, int, int]
-    ) -> Product | None:
-        """The stored choice, or else the default tile. It is checked at a small size as soon as it can be."""
-        key = device, problem
-        if key in self._untuned:
-            return self._untuned[key]
-        candidates = self._candidates(problem)
-        product = candidates[tuning.stored_choice(str(problem), list(candidates)) or next(iter(candidates))]
 
-        def check() -> None:
-            run = functools.partial(product, CheckingLauncher(device, problem.target))
-            failure = tuning.verdict_of(lambda: _probe(problem, shape, _MAX_CHECKED, device).check(run))
-            self._untuned[key] = None if failure else product
-            if failure:
-                warn_caller(
-                    f"An int8 kernel failed its check and is not used for {problem}. {failure}",
-                    FallbackWarning,
-                )
+@dataclasses.dataclass(frozen=True)
+class FewRowsProblem:
+    """Products of a few rows of floats, which a GEMM may quantize itself if it gives the bits of `apart`."""
 
-        if not is_capturing(device):
-            self._retries.attempt((key, "untuned"), "Checking an int8 product", check)
-        return self._untuned.get(key, product)
+    product: MatmulProblem
+    rows: int  # A power of two.
+    length: int
+    input_dtype: torch.dtype
+    rotate: Rotation
+    scaled: bool
+    apart: Product  # The quantizer, and then the GEMM that has been tuned for its codes.
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows} x {self.length} inputs of {self.input_dtype} (rotate {self.rotate}, input scale "
+            f"{self.scaled}) in {self.product}"
+        )
+
+    def candidates(self, auto: bool) -> dict[str, Product]:
+        return {
+            f"one launch, {tile}": functools.partial(few_rows.quantize_matmul, tile=tile)
+            for tile in tiles.few_rows_tiles(self.product.target.arch)
+        } | {"quantizer and GEMM": self.apart}
+
+    def probe(self, shape: Shape, device: torch.device) -> Probe:
+        (m, n, _), product, k = shape, self.product, padded(self.length)
+        operands = checks.random_operands(1, n, k, product.bias, device)
+        generator = torch.Generator(device).manual_seed(0)
+        values = torch.randn(m + 1, self.length, generator=generator, dtype=torch.float32, device=device)
+        x, input_scale = (values[1:] * operands[1]).mul_(50).to(self.input_dtype), values[0].abs() + 0.5
+        arguments = x, self.rotate, input_scale if self.scaled else None, *operands[2:], product.dtype
+        expected = self.apart(Launcher(device, product.target), *arguments)
+        return Probe(arguments, lambda run: checks.require_equal("products", run(*arguments), expected))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedProblem:
+    """Products of groups of rows. The rows of `product` are those of an average group."""
+
+    product: MatmulProblem
+    groups: int  # How many may have a row, as a power of two.
+    lanes: int
+    gathered: bool
+
+    def __str__(self) -> str:
+        return f"{self.groups} groups ({self.lanes} lanes, gathered {self.gathered}) of {self.product}"
+
+    def candidates(self, auto: bool) -> dict[str, Product]:
+        run = grouped.gathered_matmul if self.gathered else grouped.matmul
+        table = tiles.grouped_tiles(self.product.target.arch, self.product.dtype)
+        return {
+            str(tile): functools.partial(run, tile=tile) for tile in table.candidates(self.product.bucket[0])
+        }
+
+    def probe(self, shape: Shape, device: torch.device) -> Probe:
+        (rows, n, k), bias, dtype = shape, self.product.bias, self.product.dtype
+        # No more groups than hold the weights, or give the output, of the largest plain product.
+        groups = min(
+            self.groups, MAX_TUNED[1] * MAX_TUNED[2] // (n * k), MAX_TUNED[0] * MAX_TUNED[1] // (n * rows)
+        )
+        # A router's groups are uneven: these have from a half to one and a half times the average.
+        counts = torch.tensor(
+            [cdiv(rows * (4, 2, 6, 3, 5)[group % 5], 4) for group in range(groups)], device="cpu"
+        )
+        m, ends = int(counts.sum()), counts.cumsum(0).to(device, torch.int32)
+        index = [torch.arange(m, device=device) * 7919 % m] if self.gathered else []
+        a, a_scale, *rest = checks.random_operands(m, groups * n, k, bias, device)
+        fewest, width = grouped.fewest_groups(self.lanes), 272 + n % 16
+
+        def check(run: Product) -> None:
+            checks.check_grouped_matmul(run, fewest, width, bias, dtype, device, gathered=self.gathered)
+
+        return Probe((a, a_scale, *index, *rest, ends, dtype), check)

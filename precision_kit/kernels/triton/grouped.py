@@ -4,6 +4,8 @@
 So the host launches enough programs for any split of the rows, and those with nothing to do leave at once.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -23,7 +25,7 @@ from precision_kit.kernels.triton.common import (
     scale_and_inverse,
     to_codes,
 )
-from precision_kit.kernels.triton.gemm import _store_output, tile_corner
+from precision_kit.kernels.triton.gemm import _store_in_strips, _store_output, int8_sums, tile_corner
 from precision_kit.kernels.triton.launcher import Launcher
 from precision_kit.kernels.triton.two_pass import _TRITON_DTYPES, _load
 
@@ -36,6 +38,11 @@ _MAX_REGISTERS = 255
 def lanes_for(groups: int) -> int:
     """How many groups a program searches at once. One compiled kernel serves up to 511 experts."""
     return max(1 << groups.bit_length(), 512)
+
+
+def fewest_groups(lanes: int) -> int:
+    """The fewest groups for which the kernels are compiled with `lanes`."""
+    return 1 if lanes == lanes_for(1) else lanes // 2
 
 
 def _options(tile: GemmTile) -> dict[str, object]:
@@ -75,25 +82,6 @@ def _store(values, out, row, column, m, n):
 
 
 @device_function
-def _int8_sums(a, b, row, column, m, n, width, count, BLOCK_K: tl.constexpr, DOTS: tl.constexpr):
-    """A tile of `a @ b.T`, over the first `count` codes of rows that are `width` wide."""
-    term = tl.arange(0, BLOCK_K // DOTS)
-    # Rows past the edge read the last row again, and are never stored.
-    a += tl.minimum(row, m - 1).to(tl.int64)[:, None] * width + term[None, :]
-    b += tl.minimum(column, n - 1).to(tl.int64)[None, :] * width + term[:, None]
-    sums = tl.zeros((row.shape[0], column.shape[0]), tl.int32)
-    for step in range(tl.cdiv(count, BLOCK_K)):
-        for offset in tl.static_range(0, BLOCK_K, BLOCK_K // DOTS):
-            live = term < count - step * BLOCK_K - offset
-            a_tile = tl.load(a + offset, mask=live[None, :], other=0)
-            b_tile = tl.load(b + offset, mask=live[:, None], other=0)
-            sums = tl.dot(a_tile, b_tile, sums, out_dtype=tl.int32)
-        a += BLOCK_K
-        b += BLOCK_K
-    return sums
-
-
-@device_function
 def _float_sums(a, b, live_rows, live_columns, a_step, b_step, count, BLOCK_K: tl.constexpr):
     """A tile of a float product. `a` and `b` point to each row's and each column's first term."""
     term = tl.arange(0, BLOCK_K)
@@ -110,9 +98,9 @@ def _float_sums(a, b, live_rows, live_columns, a_step, b_step, count, BLOCK_K: t
     return sums
 
 
-@triton.jit(do_not_specialize=["groups", "m"])
+@triton.jit(do_not_specialize=["groups", "tokens", "m"])
 def grouped_gemm_kernel(
-    a, b, a_scale, b_scale, bias, out, ends, groups, m, n, k,
+    a, b, a_scale, b_scale, bias, out, ends, sources, groups, tokens, m, n, k,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DOTS: tl.constexpr,
     LANES: tl.constexpr,
 ):  # fmt: skip
@@ -126,26 +114,37 @@ def grouped_gemm_kernel(
         _store(tl.zeros((BLOCK_M, BLOCK_N), tl.float32), out, row, column, end, n)
         return
     matrix = group.to(tl.int64) * n
-    sums = _int8_sums(a, b + matrix * k, row, column, end, n, k, k, BLOCK_K, DOTS)
+    gather = None if sources is None else (sources, tokens)
+    sums = int8_sums(a, b + matrix * k, row, column, end, n, k, k, BLOCK_K, DOTS, gather)
     if bias is not None:
         bias += matrix
-    _store_output(sums, row, column, a_scale, b_scale + matrix, bias, out, end, n)
+    _store_in_strips(sums, row, left, a_scale, b_scale + matrix, bias, out, end, n, gather)
 
 
 def matmul(
     launcher: Launcher, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None,
-    ends: Tensor, dtype: torch.dtype, tile: GemmTile,
+    ends: Tensor, dtype: torch.dtype, tile: GemmTile, index: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`Ops.grouped_matmul`, for contiguous tensors and codes that are 16-byte aligned."""
-    (m, k), groups = a.shape, ends.shape[0]
-    n = b.shape[0] // groups
+    """`Ops.grouped_matmul`, or with an `index` `gathered_matmul`, for contiguous and aligned tensors."""
+    (tokens, k), groups = a.shape, ends.shape[0]
+    m, n = tokens if index is None else index.shape[0], b.shape[0] // groups
+    if n % 16:  # Each value is then stored singly, and a wider tile's addresses would spill.
+        tile = tile._replace(block_n=min(tile.block_n, 128))
     out = launcher.empty((m, n), dtype)
     launcher.launch(
         grouped_gemm_kernel, _programs(m, n, groups, tile),
-        a, b, a_scale, b_scale, bias, out, ends, groups, m, n, k,
+        a, b, a_scale, b_scale, bias, out, ends, index, groups, tokens, m, n, k,
         *tile[:3], tile.dots, lanes_for(groups), **_options(tile),
     )  # fmt: skip
     return out
+
+
+def gathered_matmul(
+    launcher: Launcher, a: Tensor, a_scale: Tensor, index: Tensor, *rest: Any, tile: GemmTile
+) -> Tensor:
+    """`Ops.gathered_matmul`. The copies of the rows exist only on the chip."""
+    b, b_scale, bias, ends, dtype = rest
+    return matmul(launcher, a, a_scale, b, b_scale, bias, ends, dtype, tile, index)
 
 
 @triton.jit(do_not_specialize=["groups", "m"])
@@ -204,12 +203,13 @@ def columns_kernel(
     x += first.to(tl.int64) * stride
     if x_scale is not None:
         x_scale += first
+    source = x, x_scale, n, count, 1, stride
     steps, lane = tl.cdiv(count, 64), tl.arange(0, 64).to(tl.int64)
     matrix, undo = rotation_for(rotate, DTYPE), rotation_for(rotate, tl.float16)
 
     largest = tl.zeros((64,), tl.int32)
     for step in range(steps * (1 - shared)):
-        tile = _load(x, x_scale, column, step * 64 + lane, n, count, 1, stride, undo, DTYPE)
+        tile = _load(source, column, step * 64 + lane, undo, DTYPE, 0)
         largest = tl.maximum(largest, absmax_bits(multiply(tile, matrix)))
     column_scale, inverse = scale_and_inverse(largest)
     if shared != 0:
@@ -220,7 +220,7 @@ def columns_kernel(
     codes += (block * n + column[:, None] * steps) * 64
     for step in range(steps):
         row = step * 64 + lane
-        tile = _load(x, x_scale, column, row, n, count, 1, stride, undo, DTYPE)
+        tile = _load(source, column, row, undo, DTYPE, 0)
         tl.store(codes + row[None, :], to_codes(multiply(tile, matrix), inverse), mask=(column < n)[:, None])
 
 
@@ -289,7 +289,7 @@ def outer_gemm_kernel(
     for piece in range(tl.cdiv(width, _MAX_INT32_TERMS)):  # Each piece's sums fit an int32.
         done = piece * _MAX_INT32_TERMS
         terms = tl.minimum(width - done, _MAX_INT32_TERMS)
-        sums += _int8_sums(a + done, b + done, row, column, m, n, width, terms, BLOCK_K, DOTS).to(tl.float32)
+        sums += int8_sums(a + done, b + done, row, column, m, n, width, terms, BLOCK_K, DOTS).to(tl.float32)
     matrix = group.to(tl.int64)
     _store_output(
         sums, row, column, a_scale + matrix * m, b_scale + matrix * n, None, out + matrix * m * n, m, n

@@ -163,7 +163,7 @@ def matmul(
     """`Ops.matmul`, where `b` has a multiple of 16 rows and the sum fits an int32."""
     (m, k), n, tile = a.shape, b.shape[0], HOPPER_TILE
     out = launcher.empty((m, n), dtype)
-    programs = min(cdiv(m, tile.block_m) * cdiv(n, tile.block_n), launcher.target.num_sms)
+    programs = launcher.target.persistent_programs(cdiv(m, tile.block_m) * cdiv(n, tile.block_n))
     descriptors = _descriptor(a, tile.block_m), _descriptor(b, tile.block_n), _descriptor(out, tile.block_m)
     # A partition of warps cannot be passed None, so the scales stand where no bias is read.
     launcher.launch(

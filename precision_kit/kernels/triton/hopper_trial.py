@@ -43,17 +43,17 @@ def _command(device: torch.device) -> list[str]:
     return [sys.executable, "-m", __name__, str(device)]
 
 
-def run(device: torch.device) -> str | None:
+def run(device: torch.device, seconds: int | None = None) -> str | None:
     """Make the trial unless its verdict is stored. Return why the kernel is not offered, or None if it is."""
-    subject = _subject(target_of(device))
+    subject, seconds = _subject(target_of(device)), seconds or TIME_LIMIT
     path = tuning.record_path(subject)
     if "passed" not in tuning.read_record(path):
         try:
             child = subprocess.run(
-                _command(device), capture_output=True, text=True, errors="replace", timeout=TIME_LIMIT
+                _command(device), capture_output=True, text=True, errors="replace", timeout=seconds
             )
         except subprocess.TimeoutExpired:
-            failure: str | None = f"it did not end within {TIME_LIMIT} seconds"
+            failure: str | None = f"it did not end within {seconds} seconds"
         else:
             if child.returncode not in (0, _REJECTED):
                 last_line = child.stderr.strip().rpartition("\n")[2]
@@ -67,7 +67,8 @@ def run(device: torch.device) -> str | None:
     return None if verdict.get("passed") is True else f"{verdict.get('failure')}. To try again, delete {path}"
 
 
-def _compare_with_reference(device: torch.device) -> None:
+def compare_with_reference(device: torch.device) -> None:
+    """Run the kernel in this process, and raise a MismatchError if a result is wrong."""
     from precision_kit.kernels.triton import hopper_gemm
 
     product = functools.partial(hopper_gemm.matmul, CheckingLauncher(device))
@@ -78,7 +79,7 @@ def _compare_with_reference(device: torch.device) -> None:
 
 
 if __name__ == "__main__" and (
-    found := tuning.verdict_of(lambda: _compare_with_reference(torch.device(sys.argv[1])))
+    found := tuning.verdict_of(lambda: compare_with_reference(torch.device(sys.argv[1])))
 ):
     sys.stdout.write(found)
     sys.exit(_REJECTED)

@@ -12,6 +12,8 @@ from torch import Tensor
 from triton.backends.driver import GPUDriver
 from triton.runtime.errors import OutOfResources
 
+from precision_kit._torch_private import sm_carveout
+from precision_kit.distributed import get_world_size
 from precision_kit.kernels.triton.common import INTERPRETED as INTERPRETED
 from precision_kit.kernels.triton.private import compile_for
 from precision_kit.kernels.tuning import CompileError
@@ -23,6 +25,21 @@ class Target(NamedTuple):
     arch: int
     num_sms: int
     name: str | None = None
+
+    def free_sms(self) -> int | None:
+        """The multiprocessors that a persistent kernel can count on. None where NCCL may hold any number."""
+        if (reserved := sm_carveout()) is not None:
+            return max(self.num_sms - reserved, 1)
+        return self.num_sms if get_world_size() == 1 else None
+
+    def persistent_programs(self, tiles: int, per_sm: int = 1) -> int:
+        """How many programs share `tiles` in a persistent kernel.
+
+        One that finds no room would do its whole share after the others have ended. So where the room is not
+        known, each tile gets a program, and the card hands those out as its multiprocessors come free.
+        """
+        free = self.free_sms()
+        return tiles if free is None else min(tiles, free * per_sm)
 
 
 @functools.cache

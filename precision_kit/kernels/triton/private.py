@@ -34,6 +34,12 @@ def compile_for(kernel: Any, arguments: Sequence[object], options: Mapping[str, 
     kernel.run(*arguments, grid=(1,), warmup=True, **options)
 
 
+def constant_of(compiled: Any, name: str) -> Any:
+    """The value with which a kernel's `constexpr` argument was compiled. None if it has no such argument."""
+    names = compiled.src.fn.arg_names
+    return compiled.src.constants[names.index(name),] if name in names else None
+
+
 @contextlib.contextmanager
 def intercept_launches(driver: object, on_launch: Callable[[Any], object]) -> Iterator[None]:
     """Replace Triton's driver in this process. A launch only compiles, and returns `on_launch(compiled)`."""

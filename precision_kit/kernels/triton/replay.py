@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import cdiv
+from precision_kit.kernels.placement import layouts_of, place, share_an_address
 from precision_kit.kernels.protocol import Recording, Tensors
 from precision_kit.kernels.triton import private
 from precision_kit.kernels.triton.launcher import INTERPRETED, Launcher, launching_on, start_driver
-
-_ALIGNMENT = 512  # As torch's CUDA allocator aligns a tensor.
 
 
 class _Recorded(NamedTuple):
@@ -44,35 +42,18 @@ def _rebased(descriptor: Any, base: object) -> Any:
     return descriptor
 
 
-def _pack(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
-    """Place buffers of (bytes, first launch, last launch) in one workspace. Return the offsets and its size.
-
-    Launches on a stream run in order, so two buffers may share bytes if no launch lies in both spans.
-    """
-    offsets, placed = [0] * len(buffers), list[tuple[int, int, int, int]]()
-    for index in sorted(range(len(buffers)), key=lambda index: -buffers[index][0]):
-        size, first, last = buffers[index]
-        size, offset = cdiv(size, _ALIGNMENT) * _ALIGNMENT, 0
-        for start, end, other_first, other_last in sorted(placed):
-            if first <= other_last and other_first <= last and start < offset + size:
-                offset = max(offset, end)
-        offsets[index] = offset
-        placed.append((offset, offset + size, first, last))
-    return offsets, max((end for _, end, _, _ in placed), default=0)
-
-
 class Recorder(Launcher):
     """A `Launcher` that also notes what it does, for one computation on `inputs`."""
 
     def __init__(self, inputs: Tensors) -> None:
         super().__init__(next(tensor.device for tensor in inputs if tensor is not None))
         self._inputs = inputs
-        self._buffers: dict[int, Tensor] = {}  # By address. They stay alive, so no address is used twice.
+        self._buffers: list[Tensor] = []  # They stay alive, so no address is used twice.
         self._launches: list[_Recorded] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         buffer = super().empty(shape, dtype)
-        self._buffers[buffer.data_ptr()] = buffer
+        self._buffers.append(buffer)
         return buffer
 
     def launch(self, kernel: Any, programs: int, *arguments: object, **options: object) -> Any:
@@ -82,33 +63,14 @@ class Recorder(Launcher):
 
     def finish(self, results: Tensors) -> Recording:
         """Turn the notes into a `Replay`, if kernels alone led from the inputs to `results`."""
-        inputs = [(tensor.data_ptr(), slot) for slot, tensor in enumerate(self._inputs) if tensor is not None]
-        # Two inputs at one address cannot be told apart. A later call may pass two different ones.
-        if self.provisional or len(dict(inputs)) < len(inputs):
+        if self.provisional or share_an_address(self._inputs):
             return Recording(results, provisional=True)
-
-        # A slot is a position in the list of addresses: the inputs, then the results, then the workspace.
-        places = {address: (slot, 0) for address, slot in inputs}
-        outputs = [result for result in results if result is not None]
-        for slot, output in enumerate(outputs, len(self._inputs)):
-            buffer = self._buffers.pop(output.data_ptr(), None)
-            if buffer is None or buffer.nbytes != output.nbytes:
-                return Recording(results)
-            places[output.data_ptr()] = slot, 0
-
-        uses: dict[int, list[int]] = {}
-        for number, launch in enumerate(self._launches):
-            for tensor in map(_tensor_of, launch.arguments):
-                if tensor is not None and tensor.data_ptr() not in places:
-                    uses.setdefault(tensor.data_ptr(), []).append(number)
-        if not uses.keys() <= self._buffers.keys():  # A torch op made one: a copy, or cuBLASLt's product.
+        used = [map(_tensor_of, launch.arguments) for launch in self._launches]
+        placement = place(self._inputs, results, self._buffers, used)
+        if placement is None:
             return Recording(results)
-        offsets, size = _pack([(self._buffers[at].nbytes, used[0], used[-1]) for at, used in uses.items()])
-        workspace_slot = len(self._inputs) + len(outputs)
-        places |= {address: (workspace_slot, offset) for address, offset in zip(uses, offsets, strict=True)}
-
-        launches = [_prepare(launch, places) for launch in self._launches]
-        return Recording(results, Replay(self.device, launches, results, size).run)
+        launches = [_prepare(launch, placement.places) for launch in self._launches]
+        return Recording(results, Replay(self.device, launches, results, placement.workspace).run)
 
 
 class _Launch(NamedTuple):
@@ -141,7 +103,7 @@ class Replay:
         self, device: torch.device, launches: list[_Launch], results: Tensors, workspace: int
     ) -> None:
         self._device, self._launches, self._workspace = device, launches, workspace
-        self._layouts = [r if r is None else (tuple(r.shape), r.stride(), r.dtype) for r in results]
+        self._layouts = layouts_of(results)
         self._current_device: Callable[[], int] = int if INTERPRETED else start_driver().get_current_device
         self._current_stream: Callable[[int], int] = int if INTERPRETED else start_driver().get_current_stream
         with launching_on(device):
