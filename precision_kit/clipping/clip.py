@@ -8,11 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precision_kit._checks import check_number
-from precision_kit._tensors import multiply_, outside_autocast
+from precision_kit._masters import weight_of
+from precision_kit._tensors import gradients_of, multiply_, outside_autocast
+from precision_kit._torch_private import has_flat_shards, is_zero_tensor
 from precision_kit._warnings import warn_caller
 from precision_kit.clipping.layout import check_layout_options, plan_layout
-from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
+from precision_kit.clipping.parameters import Parameters, unique_parameters
 from precision_kit.clipping.total import measure_gradients, norm_dtype
+from precision_kit.distributed import get_world_size
 
 
 def check_max_norm(name: str, value: object) -> float | None:
@@ -91,6 +94,12 @@ def clip_grad_norm_(
             "clip_grad_norm_ got an empty iterator, so nothing is clipped. model.parameters() can be read "
             "only once: call it again each time, or pass the model."
         )
+    if limit is not None and aggregate_norm_fn is None and get_world_size() > 1 and has_flat_shards(params):
+        raise ValueError(
+            "These parameters belong to FullyShardedDataParallel (FSDP1), whose shards look like whole "
+            "parameters, so each rank would clip by another norm. Call that model's own clip_grad_norm_, "
+            "pass aggregate_norm_fn, or shard with torch.distributed.fsdp.fully_shard."
+        )
     if any(p.grad is None and p.requires_grad and weight_of(p).grad is not None for p in params):
         raise RuntimeError(
             "These are fp32 master weights, and their gradients are still on the model. "
@@ -111,5 +120,6 @@ def clip_grad_norm_(
             "Skip this step, or find the cause with trace_nonfinite(model)."
         )
     if limit is not None:
-        multiply_([param.grad for param in params if param.grad is not None], clip_factor(norm, limit))
+        grads = [g for g in gradients_of(params) if torch.compiler.is_compiling() or not is_zero_tensor(g)]
+        multiply_(grads, clip_factor(norm, limit))
     return norm

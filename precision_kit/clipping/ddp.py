@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_kit._modules import check_module
 from precision_kit._tensors import buckets, copy_, is_dtensor, outside_autocast, to_device
-from precision_kit._torch_private import after_backward, hide_from_ddp
+from precision_kit._torch_private import after_backward, hidden_from_ddp, hide_from_ddp
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks, module_mark
 from precision_kit.samples import tensors_in
 
@@ -57,6 +57,16 @@ def _group_size(
             "ranks that hold the same experts."
         )
     return size
+
+
+def experts_that_ddp_overwrites(module: nn.Module) -> list[str]:
+    """The names of the experts that plain DDP would replace with rank 0's, and then average."""
+    named = [(name, param) for name, param in module.named_parameters() if not is_dtensor(param)]
+    marks = dict(zip(dict(named), expert_marks([param for _, param in named]), strict=True))
+    for prefix, owner in module.named_modules():
+        marks.update({name: module_mark(owner) for name, _ in owner.named_buffers(prefix, recurse=False)})
+    hidden = hidden_from_ddp(module)
+    return [name for name, mark in marks.items() if mark and mark.ranks() > 1 and name not in hidden]
 
 
 class ExpertDataParallel(DistributedDataParallel):

@@ -9,8 +9,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from precision_kit._masters import weight_of
 from precision_kit._tensors import is_dtensor
-from precision_kit.clipping.parameters import Parameters, unique_parameters, weight_of
+from precision_kit.clipping.parameters import Parameters, unique_parameters
 from precision_kit.distributed import get_world_size
 
 _MARK = "_precision_kit_expert"
@@ -122,7 +123,8 @@ def expert_marks(params: Sequence[Tensor]) -> list[ExpertMark | None]:
 def module_mark(module: nn.Module) -> ExpertMark | None:
     """The mark of a module that was marked whole, so that its own buffers belong to an expert too."""
     marked = module.__dict__.get(_MARK)
-    return None if marked is None else marked.mark
+    # An int8 inference layer keeps the mark of the weight that its buffers have replaced.
+    return module.__dict__.get("_buffers_expert_mark") if marked is None else marked.mark
 
 
 def check_group(name: str, group: object) -> None:

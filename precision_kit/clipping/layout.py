@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precision_kit._tensors import is_dtensor
-from precision_kit._warnings import warn_caller
 from precision_kit.clipping.experts import ExpertMark, check_group, expert_marks
 from precision_kit.distributed import get_world_size
 
@@ -81,8 +80,8 @@ def _data_parallel_ranks(mesh: Any, placements: Sequence[Any]) -> set[int]:
     return ranks
 
 
-def _warn_of_unmarked_experts(shardings: Sequence[Any]) -> None:
-    """Warn if some parameters lie on a mesh that leaves out data-parallel ranks.
+def _refuse_unmarked_experts(shardings: Sequence[Any]) -> None:
+    """Raise if some parameters lie on a mesh that leaves out data-parallel ranks.
 
     Their gradients are not averaged with those ranks, so they are probably experts that lost their mark.
     """
@@ -91,10 +90,10 @@ def _warn_of_unmarked_experts(shardings: Sequence[Any]) -> None:
     for mesh, _ in shardings:
         ranks = mesh.mesh.flatten().tolist()
         if missing := set().union(*peers).difference(ranks):
-            warn_caller(
+            raise ValueError(
                 f"Some parameters are sharded over ranks {ranks} only, and others over {sorted(missing)} "
-                "too. If the first are experts, each rank now clips by another norm: fully_shard drops "
-                "markers such as param.expert. Call mark_experts(module, group) on their module."
+                "too, so each rank would clip by another norm. The first look like experts: fully_shard "
+                "drops markers such as param.expert. Call mark_experts(module, group) on their module."
             )
 
 
@@ -116,7 +115,7 @@ def _plan(
             layout.parts.setdefault(spreads[sharding, mark], []).append(position)
     unmarked = [sharding for sharding, mark in spreads if sharding is not None and mark is None]
     if len({mesh for mesh, _ in unmarked}) > 1:
-        _warn_of_unmarked_experts(unmarked)
+        _refuse_unmarked_experts(unmarked)
     return layout
 
 

@@ -1,21 +1,10 @@
-"""What callers may pass as parameters, and the link from an fp32 master to its weight."""
+"""What callers may pass as parameters."""
 
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 Parameters = nn.Module | Tensor | Iterable[Tensor]
-
-_WEIGHT = "_precision_kit_weight"
-
-
-def link_master(master: Tensor, weight: Tensor) -> None:
-    setattr(master, _WEIGHT, weight)
-
-
-def weight_of(param: Tensor) -> Tensor:
-    """The model's weight behind an fp32 master, or else the parameter itself."""
-    return param.__dict__.get(_WEIGHT, param)
 
 
 def unique_parameters(params: Parameters, argument: str) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The optimizer wrapper that runs a mixed-precision step."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
+from precision_kit._masters import optimizer_params, weights_of
 from precision_kit._modules import check_module
 from precision_kit._tensors import HALF_DTYPES, is_dtensor
 from precision_kit._torch_private import JOIN_CONFIG, STATE_DICT_HOOK_TABLES, STEP_HOOK_TABLES, not_compiled
 from precision_kit.clipping.clip import check_max_norm
 from precision_kit.clipping.layout import check_layout_options
-from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim.backward import CREATE_GRAPH
+from precision_kit.distributed import get_world_size
+from precision_kit.optim import scaled_loss
 from precision_kit.optim.engine import StepEngine
-from precision_kit.optim.frameworks import warn_if_bare
-from precision_kit.optim.interception import extra_methods
-from precision_kit.optim.join import CatchUp, check_join
-from precision_kit.optim.masters import optimizer_params
+from precision_kit.optim.guards.frameworks import warn_if_bare
+from precision_kit.optim.guards.interception import extra_methods
+from precision_kit.optim.guards.other_optimizers import add_managed
+from precision_kit.optim.guards.refusals import CREATE_GRAPH
+from precision_kit.optim.join import CatchUp, check_join, wrappers_of
 from precision_kit.optim.optimizer_list import OptimizerList
 from precision_kit.optim.overflow import OverflowReport
 from precision_kit.optim.scaler import LossScaler, make_scaler
@@ -50,6 +53,11 @@ def _as_one(optimizer: object) -> Optimizer:
     return members[0] if len(members) == 1 else OptimizerList(members)
 
 
+def compute_dtype(weights: Iterable[Tensor]) -> torch.dtype:
+    """The default: a model in bf16 may need its range, and any other gains fp16's precision."""
+    return torch.bfloat16 if torch.bfloat16 in {weight.dtype for weight in weights} else torch.float16
+
+
 def _check_loss(loss: object) -> None:
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, got {type(loss).__name__}: pass it without .item().")
@@ -72,11 +80,13 @@ class AmpOptimizer(Optimizer, Joinable):
             `param_groups` has all their groups.
         model: The model that is trained. With it, messages name parameters as the model does, and each
             step repairs any running statistic of BatchNorm that has become inf or NaN.
-        dtype: What `autocast()` computes in: float16, bfloat16, or float32 for no autocast.
+        dtype: What `autocast()` computes in: float16, bfloat16, or float32 for no autocast. None is
+            bfloat16 if any weight of the model or the optimizer is, and float16 otherwise.
         loss_scale: "auto" gives a dynamic scale for float16, and none for other dtypes. A number is a
             static scale, and 1 means none. A `LossScaler` gives a dynamic scale with your own settings.
         max_grad_norm: Clip the true gradients to this L2 norm in every step. None or 0 does not clip.
-        master_weights: Unless this is False, each trainable fp16 or bf16 parameter gets a master.
+        master_weights: Unless this is False, each trainable fp16 or bf16 parameter gets a master, but for
+            those of a `CompactAdamW`.
         experts: Whether to "include" or "exclude" experts in the norm, as in `clip_grad_norm_`.
         expert_group: The ranks across which the experts are spread. It is needed only for experts that
             another library, such as DeepSpeed, has marked without recording those ranks.
@@ -85,12 +95,12 @@ class AmpOptimizer(Optimizer, Joinable):
 
     Raises:
         ValueError: If a setting is out of range, the optimizer has no parameters or lists one twice, or
-            its weights cannot be given masters.
+            its weights cannot be given masters or belong to FSDP1.
 
     Example:
         >>> model = nn.Linear(4, 1).bfloat16()
         >>> adamw = torch.optim.AdamW(model.parameters())
-        >>> optimizer = pk.AmpOptimizer(adamw, model, dtype=torch.bfloat16, max_grad_norm=1.0)
+        >>> optimizer = pk.AmpOptimizer(adamw, model, max_grad_norm=1.0)
         >>> with optimizer.autocast():
         ...     loss = model(torch.ones(2, 4)).float().square().mean()
         >>> optimizer.backward(loss)
@@ -103,14 +113,14 @@ class AmpOptimizer(Optimizer, Joinable):
     param_groups = _shared("param_groups")
     state = _shared("state")
     defaults = _shared("defaults")
-    _has_stepped = False
+    _has_stepped = _follows_weights = False
 
     def __init__(
         self,
         optimizer: Optimizer | Sequence[Optimizer],
         model: nn.Module | None = None,
         *,
-        dtype: torch.dtype = torch.float16,
+        dtype: torch.dtype | None = None,
         loss_scale: str | float | LossScaler = "auto",
         max_grad_norm: float | None = None,
         master_weights: bool | None = None,
@@ -121,31 +131,43 @@ class AmpOptimizer(Optimizer, Joinable):
         wrapped = _as_one(optimizer)
         if model is not None:
             check_module(model)
+        self._follows_weights = dtype is None
+        if dtype is None:
+            own = weights_of(optimizer_params(wrapped))
+            dtype = compute_dtype(own if model is None else itertools.chain(own, model.parameters()))
         if dtype not in (*HALF_DTYPES, torch.float32):
             error = ValueError if isinstance(dtype, torch.dtype) else TypeError
             raise error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
         if master_weights is not None and not isinstance(master_weights, bool):
             raise TypeError(f"master_weights must be True, False or None, got {master_weights!r}.")
         check_layout_options(experts, expert_group, stage_group)
-        self.__setstate__(
-            {
-                "optimizer": wrapped,
-                "dtype": dtype,
-                "scaler": make_scaler(loss_scale, dtype),
-                "_max_grad_norm": check_max_norm("max_grad_norm", max_grad_norm),
-                "_model": model,
-                "_guard": None,
-                "_use_masters": master_weights is not False,
-                "_experts": experts,
-                "_expert_group": expert_group,
-                "_stage_group": stage_group,
-            }
-        )
+        scaler, limit = make_scaler(loss_scale, dtype), check_max_norm("max_grad_norm", max_grad_norm)
+        engine = StepEngine(wrapped, model, master_weights is not False)
+        self._set_up(engine, dtype, scaler, limit, LayoutOptions(experts, expert_group, stage_group), {})
+
+    def _set_up(
+        self,
+        engine: StepEngine,
+        dtype: torch.dtype,
+        scaler: LossScaler | None,
+        max_grad_norm: float | None,
+        layout_options: LayoutOptions,
+        attributes: dict[str, Any],
+    ) -> None:
+        self._engine, self.dtype = engine, dtype
+        self._stepper = Stepper(engine, scaler, max_grad_norm, layout_options)
+        self._wrappers: list[Any] = []  # Weak references to the DDP models that hold the weights.
+        self._find_weights()
+        add_managed(self, engine)
+        Joinable.__init__(self)
+        # This sets up the base class without new groups. State-dict hooks run in the wrapped optimizer.
+        hooks = {key: value for key, value in vars(engine.optimizer).items() if key in STATE_DICT_HOOK_TABLES}
+        super().__setstate__({**attributes, **hooks})
 
     def __getstate__(self) -> dict[str, Any]:
         """The keys are those of release 0.1.0's pickles. Gradients, and so their record, are not kept."""
         engine, stepper = self._engine, self._stepper
-        rebuilt = ("step", "_engine", "_stepper", "_weights", "_has_stepped", JOIN_CONFIG)
+        rebuilt = ("step", "_engine", "_stepper", "_weights", "_wrappers", "_has_stepped", JOIN_CONFIG)
         left_out = (*rebuilt, *STEP_HOOK_TABLES, *STATE_DICT_HOOK_TABLES)
         return {
             **{key: value for key, value in vars(self).items() if key not in left_out},
@@ -161,22 +183,16 @@ class AmpOptimizer(Optimizer, Joinable):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {key: value for key, value in state.items() if key != "_gradients"}
-        arguments = map(state.pop, ("optimizer", "_model", "_use_masters", "_guard"))
-        engine = self._engine = StepEngine(*arguments)
-        engine.skips = state.pop("_skips", engine.skips)
-        layout_options = LayoutOptions(
+        state = {key: value for key, value in state.items() if key not in ("_gradients", "_warned_of_join")}
+        engine = StepEngine(*map(state.pop, ("optimizer", "_model", "_use_masters", "_guard")))
+        engine.skips, grad_norm = state.pop("_skips"), state.pop("_grad_norm")
+        layout = LayoutOptions(
             state.pop("_experts"), state.pop("_expert_group"), state.pop("_stage_group", None)
         )
-        self._stepper = Stepper(engine, state.pop("scaler"), state.pop("_max_grad_norm"), layout_options)
-        self._stepper.grad_norm = state.pop("_grad_norm", self._stepper.grad_norm)
-        self.dtype: torch.dtype = state.pop("dtype")
-        self._warned_of_join = False
-        self._find_weights()
-        Joinable.__init__(self)
-        # This sets up the base class without new groups. State-dict hooks run in the wrapped optimizer.
-        hooks = {key: value for key, value in vars(engine.optimizer).items() if key in STATE_DICT_HOOK_TABLES}
-        super().__setstate__({**state, **hooks})
+        self._set_up(
+            engine, state.pop("dtype"), state.pop("scaler"), state.pop("_max_grad_norm"), layout, state
+        )
+        self._stepper.grad_norm = grad_norm
 
     def __repr__(self) -> str:
         return (
@@ -216,11 +232,11 @@ class AmpOptimizer(Optimizer, Joinable):
     @property
     def scaler(self) -> LossScaler | None:
         """The `LossScaler`, or None without loss scaling."""
-        return self._stepper.passes.scaler
+        return self._stepper.accumulation.scaler
 
     @scaler.setter
     def scaler(self, scaler: LossScaler | None) -> None:
-        self._stepper.use_scaler(scaler)
+        self._stepper.accumulation.use_scaler(scaler)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -270,7 +286,8 @@ class AmpOptimizer(Optimizer, Joinable):
             param: One of the model's parameters.
 
         Returns:
-            Its fp32 master, which is not a copy, or the parameter itself if it has no master.
+            Its fp32 master, which is not a copy, or the parameter itself if it has no master. For a half
+            weight of a `CompactAdamW` it is a new tensor.
         """
         if not isinstance(param, Tensor):
             raise TypeError(f"master takes one parameter, got {type(param).__name__}: pass module.weight.")
@@ -282,7 +299,7 @@ class AmpOptimizer(Optimizer, Joinable):
         Returns:
             The parameters, in the order of `param_groups`.
         """
-        return [weight_of(param) for param in optimizer_params(self)]
+        return weights_of(optimizer_params(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the wrapped optimizer. Its trainable fp16 and bf16 parameters get masters.
@@ -304,7 +321,12 @@ class AmpOptimizer(Optimizer, Joinable):
     def _find_weights(self) -> None:
         """Each weight, with its mesh's device type. A compiled `autocast` cannot walk the optimizer."""
         weights = self.model_parameters()
-        self._weights = [(w, w.device_mesh.device_type if is_dtensor(w) else None) for w in weights]  # type: ignore[attr-defined]
+        self._weights: list[tuple[Any, str | None]] = [
+            (w, w.device_mesh.device_type if type(w) is not nn.Parameter and is_dtensor(w) else None)  # type: ignore[attr-defined]
+            for w in weights
+        ]
+        if self._follows_weights and self.dtype == torch.float16:  # The model may have been cast since.
+            self.dtype = compute_dtype(weights)
 
     def autocast(self, *, cache_enabled: bool = False) -> torch.autocast:
         """Make the context in which to run the forward pass and compute the loss.
@@ -319,7 +341,7 @@ class AmpOptimizer(Optimizer, Joinable):
         """
         if not torch.compiler.is_compiling():
             self._find_weights()
-            if torch.is_grad_enabled() and not self._stepper.passes.gradients.has_run:
+            if torch.is_grad_enabled() and not self._stepper.accumulation.has_run:
                 self._engine.guard.snapshot()
         device_type = "cpu"
         for weight, mesh_device_type in self._weights:  # Not the CPU just because some are offloaded to it.
@@ -352,13 +374,13 @@ class AmpOptimizer(Optimizer, Joinable):
                 "together_with must list AmpOptimizers with this one's loss scale: build them all with "
                 "the same LossScaler as loss_scale=."
             )
-        return self._stepper.passes.scale(loss, [other._stepper.passes for other in together_with])
+        return scaled_loss.scale(loss, [each._stepper.accumulation for each in (self, *together_with)])
 
     @not_compiled
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Run the backward pass of the scaled loss. Call this in place of `loss.backward()`.
 
-        The gradients of repeated calls add up, in fp32 for the weights that have masters.
+        The gradients of repeated calls add up, in fp32 for the weights that are in half precision.
 
         Args:
             loss: The loss, not yet scaled.
@@ -367,6 +389,7 @@ class AmpOptimizer(Optimizer, Joinable):
         Raises:
             ValueError: If the loss has more than one element or needs no gradient, or if `create_graph` is
                 asked for under loss scaling.
+            RuntimeError: If the gradients that it would add to are known to be wrong, as `step` describes.
         """
         _check_loss(loss)
         if loss.numel() != 1 and kwargs.get("gradient") is None:
@@ -377,7 +400,7 @@ class AmpOptimizer(Optimizer, Joinable):
             )
         if self.scaler is not None and kwargs.get("create_graph"):
             raise ValueError(CREATE_GRAPH)
-        self._stepper.passes.backward(loss, **kwargs)
+        scaled_loss.backward(self._stepper.accumulation, loss, **kwargs)
 
     @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -403,6 +426,15 @@ class AmpOptimizer(Optimizer, Joinable):
         self._stepper.unscale(weights)
 
     @not_compiled
+    def accept_gradient_edits(self) -> None:
+        """Declare that your edits of the scaled gradients are right at any scale, so that `step` uses them.
+
+        That holds for a mask, a constant factor and an average over ranks. It does not hold for a clip or
+        an added term, which need `unscale_` first.
+        """
+        self._stepper.accumulation.accept_edits(self._stepper.accumulation.table())
+
+    @not_compiled
     def clip_grad_norm_(self, max_norm: float | None) -> Tensor:
         """Measure the true gradients now, and have the next `step` clip them.
 
@@ -415,7 +447,7 @@ class AmpOptimizer(Optimizer, Joinable):
         return self._stepper.request_clip(check_max_norm("max_norm", max_norm))
 
     @not_compiled
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Unscale and clip the gradients, update the weights, and update the loss scale.
 
         If any gradient is inf or NaN, the step is skipped: the weights and the optimizer's state stay as
@@ -423,21 +455,24 @@ class AmpOptimizer(Optimizer, Joinable):
 
         Args:
             closure: A function that computes the loss and its gradients again, as LBFGS needs. It can be
-                used only without loss scaling.
+                used only without loss scaling. Any other value is passed on as the first argument.
+            *args: Further arguments of the wrapped optimizer's `step`.
+            **kwargs: Its keyword arguments.
 
         Returns:
             What the wrapped optimizer's step returns. With a closure, that is the loss.
 
         Raises:
             NonFiniteGradientsError: After 50 to 100 skipped steps in a row.
-            RuntimeError: If loss scaling is on, and the gradients came from a plain `loss.backward()`.
+            RuntimeError: If the gradients are known to be wrong: they were edited while scaled, came from a
+                plain `loss.backward()` under loss scaling, or were left by a pass or a step that failed.
         """
         if not self._has_stepped:
             self._has_stepped = True
             warn_if_bare()
-        if not self._warned_of_join:
-            self._warned_of_join = check_join(self, self._engine.model, self._engine, self._scalers())
-        return self._stepper.step(closure)
+            self._wrappers = wrappers_of(self.model_parameters()) if get_world_size() > 1 else []
+        check_join(self, [self._engine.model, *(reference() for reference in self._wrappers)])
+        return self._stepper.step(closure, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """Collect the state that resuming needs.
@@ -467,7 +502,7 @@ class AmpOptimizer(Optimizer, Joinable):
         Returns:
             A hook that brings the ranks that ran out of batches up to date when the `Join` ends.
         """
-        layout = self._stepper.layout(self._engine.params())
+        layout = self._stepper.layout(self._engine.table())
         return CatchUp(self._engine, layout, self._scalers(), self.join_process_group)
 
     def _scalers(self) -> list[LossScaler]:
@@ -475,11 +510,16 @@ class AmpOptimizer(Optimizer, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return self._engine.params()[0].device
+        return self._engine.device
 
     @property
     def join_process_group(self) -> Any:
         return getattr(self._engine.model, "join_process_group", dist.group.WORLD)
+
+
+def count_steps(optimizer: AmpOptimizer) -> tuple[int, int]:
+    """How many steps it has tried, and how many in a row it has skipped. This waits for the device."""
+    return optimizer._engine.skips.steps, int(optimizer._engine.skips.in_a_row)
 
 
 def expert_group_of(optimizer: object) -> "dist.ProcessGroup | None":

@@ -1,19 +1,20 @@
 """Optimizers under `torch.distributed.algorithms.Join`, for ranks with uneven numbers of batches."""
 
-from collections.abc import Sequence
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
+from precision_kit._masters import optimizer_params, weight_of
 from precision_kit._torch_private import join_config
-from precision_kit._warnings import warn_caller
 from precision_kit.clipping.layout import Layout
-from precision_kit.clipping.parameters import weight_of
 from precision_kit.optim.engine import StepEngine
-from precision_kit.optim.masters import masters_among, optimizer_params
 from precision_kit.samples import apply_to_sample, tensors_in
 
 
@@ -52,7 +53,7 @@ class CatchUp(JoinHook):
     @torch.no_grad()
     def post_hook(self, is_last_joiner: bool) -> None:
         engine = self._engine
-        device = engine.params()[0].device
+        device = engine.table().device
         latest = torch.tensor(dist.get_rank() if is_last_joiner else -1, device=device)
         dist.all_reduce(latest, dist.ReduceOp.MAX, self._group)
         source = int(latest)
@@ -72,18 +73,25 @@ class CatchUp(JoinHook):
                 scaler.load_state_dict(scale)
 
 
-def check_join(optimizer: object, model: object, engine: StepEngine, scalers: Sequence[Scaler]) -> bool:
-    """Raise or warn if `Join` was given the wrong objects. Returns whether it warned."""
-    ours, theirs = join_config(optimizer), join_config(model)
+def wrappers_of(weights: Sequence[Tensor]) -> "list[weakref.ref[DistributedDataParallel]]":
+    """The DDP models that hold any of these weights. Nothing leads from a weight to its wrapper."""
+    kinds: list[type] = [DistributedDataParallel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    ids = set(map(id, weights))
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds and hasattr(each, "module")]
+    return [weakref.ref(each) for each in found if not ids.isdisjoint(map(id, each.parameters()))]
+
+
+def check_join(optimizer: object, models: Iterable[object]) -> None:
+    """Raise if `Join` was given the wrong objects."""
+    ours = join_config(optimizer)
     if ours is not None and ours.is_first_joinable:
         raise ValueError("Join must get the DDP model before the optimizer: write Join([model, optimizer]).")
-    if ours is not None or theirs is None or theirs.throw_on_early_termination:
-        return False
-    if not any(scaler.dynamic for scaler in scalers) and not masters_among(engine.params()):
-        return False
-    warn_caller(
-        "The model is under DDP's join() without this optimizer. A rank that runs out of batches then falls "
-        "behind in its loss scale and its masters, and the replicas drift apart. Write "
-        "torch.distributed.algorithms.Join([model, optimizer]) in place of model.join()."
-    )
-    return True
+    configs = (config for config in map(join_config, models) if config is not None)
+    if ours is None and not all(config.throw_on_early_termination for config in configs):
+        raise ValueError(
+            "The model is under DDP's join() without this optimizer. A rank that runs out of batches would "
+            "fall behind in its loss scale, masters and optimizer state, and the replicas would drift apart. "
+            "Write torch.distributed.algorithms.Join([model, optimizer]) in place of model.join()."
+        )

@@ -1,5 +1,14 @@
-"""The private names that pickles of release 0.1 hold, and what has become of each."""
+"""The private names that stored pickles hold, for objects that their owners build anew and throw away."""
 
-from precision_kit.optim import gradients
+import sys
+import types
 
-vars(gradients)["GradientState"] = gradients.UnscaleAtStep
+
+class _Discarded:
+    pass
+
+
+for _module, _name in (("gradients", "GradientState"), ("sums", "Fp32Sums")):
+    _stand_in = types.ModuleType(f"precision_kit.optim.{_module}")
+    setattr(_stand_in, _name, _Discarded)
+    sys.modules[_stand_in.__name__] = _stand_in

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from precision_kit._masters import optimizer_params, weights_of
 from precision_kit._torch_private import state_dict_hooks
-from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim.masters import optimizer_params
 
 # The entry of the state dict that holds, for each optimizer, whatever belongs to no parameter or group.
 _REST = "optimizers"
@@ -20,14 +19,21 @@ class _JointState(MutableMapping[Any, Any]):
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
+        self._owners: dict[int, tuple[Any, Optimizer]] = {}  # By the id of a parameter, which it keeps alive.
 
     def _state_with(self, key: Any) -> Any:
         for optimizer in self._optimizers:
             if key in optimizer.state:
                 return optimizer.state
-        for optimizer in self._optimizers:
-            if any(key is param or key is weight_of(param) for param in optimizer_params(optimizer)):
-                return optimizer.state
+        owner = self._owners.get(id(key))
+        if owner is None:  # It is new, or no parameter at all.
+            self._owners.clear()
+            for optimizer in self._optimizers:
+                params = optimizer_params(optimizer)
+                self._owners.update({id(each): (each, optimizer) for each in (*params, *weights_of(params))})
+            owner = self._owners.get(id(key))
+        if owner is not None:
+            return owner[1].state
         raise KeyError("None of the optimizers has this parameter.")
 
     def __getitem__(self, key: Any) -> Any:
@@ -90,7 +96,7 @@ class OptimizerList(Optimizer):
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        return _JointState(self.optimizers)
+        return vars(self).setdefault("_state", _JointState(self.optimizers))
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from precision_kit._files import format_names
+from precision_kit._messages import format_names
 from precision_kit._tensors import is_capturing, to_device
 
 # The count is read on a fixed cadence, so that all ranks raise on the same step.
@@ -104,6 +104,10 @@ class SkipRecord:
         self.in_a_row = self.in_a_row.to(skipped.device).add_(1).mul_(skipped)
         self._steps += 1
         self.captured = self.captured or is_capturing(skipped.device)
+
+    @property
+    def steps(self) -> int:
+        return self._steps
 
     @property
     def check_is_due(self) -> bool:

@@ -1,26 +1,30 @@
 """`AmpOptimizer`'s step: one read of the gradients gives the overflow flag and the divisor for the engine."""
 
-from collections.abc import Callable, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from precision_kit._tensors import multiply_, outside_autocast
+from precision_kit._tensors import gradients_of, multiply_, outside_autocast
 from precision_kit.clipping.clip import clip_factor
 from precision_kit.clipping.layout import Layout, plan_layout
 from precision_kit.clipping.total import measure_gradients, norm_dtype
 from precision_kit.distributed import all_gather
-from precision_kit.optim import masters
-from precision_kit.optim.backward import BackwardPasses
-from precision_kit.optim.engine import StepEngine, evaluates_once
-from precision_kit.optim.frameworks import plugin_advice
-from precision_kit.optim.interception import extra_methods, intercept
-from precision_kit.optim.marks import gradients_of
+from precision_kit.optim.accumulation import Accumulation, Gradients
+from precision_kit.optim.engine import StepEngine, evaluates_once, refuse_inside_backward, split_closure
+from precision_kit.optim.guards import refusals
+from precision_kit.optim.guards.frameworks import plugin_advice
+from precision_kit.optim.guards.interception import intercept, moving_methods
+from precision_kit.optim.masters import temporary
 from precision_kit.optim.scaler import LossScaler
+from precision_kit.optim.table import Table
+
+Method = Callable[..., Any]
 
 
 class LayoutOptions(NamedTuple):
@@ -42,153 +46,151 @@ class Stepper:
         layout_options: LayoutOptions,
     ) -> None:
         self._engine, self.max_grad_norm, self.layout_options = engine, max_grad_norm, layout_options
-        self.passes = BackwardPasses(engine, scaler, in_pipeline=layout_options.stage_group is not None)
-        self._gradients, self._stages_checked = self.passes.gradients, False
-        params = engine.params()
-        self.grad_norm = torch.zeros((), dtype=norm_dtype(params), device=params[0].device)
-        self.use_scaler(scaler)
+        self.accumulation = Accumulation(engine, in_pipeline=layout_options.stage_group is not None)
+        self.accumulation.use_scaler(scaler)
+        self._stages_checked = self._clearing_all = False
+        self.grad_norm = torch.zeros((), dtype=norm_dtype(engine.table().params), device=engine.device)
         for member in engine.members:
             intercept(member, "step", self._on_step)
             intercept(member, "zero_grad", self._on_zero_grad)
             intercept(member, "load_state_dict", self._on_load)
-            for name in extra_methods(member):
+            for name in moving_methods(member):
                 intercept(member, name, self._on_method)
+        for nested in engine.nested:
+            intercept(nested, "step", self._on_nested_step)
 
-    def use_scaler(self, scaler: LossScaler | None) -> None:
-        self.passes.scaler = scaler
-        self.passes.listen(self._engine.params())
-        if scaler is not None:
-            scaler._add_user()
+    def layout(self, table: Table) -> Layout:
+        return plan_layout(table.params, *self.layout_options)
 
-    def layout(self, params: Sequence[Tensor]) -> Layout:
-        return plan_layout(params, *self.layout_options)
+    # Calls to a wrapped optimizer. Each takes that optimizer, its own method, and the call's arguments.
 
-    def zero_grad(self, set_to_none: bool) -> None:
-        for member in self._engine.members:
-            if set_to_none:  # Some optimizers take no argument.
-                member.zero_grad()
-            else:
-                member.zero_grad(set_to_none=False)
-        self._forget_gradients()
+    def _on_zero_grad(self, member: Optimizer, own: Method, *args: Any, **kwargs: Any) -> None:
+        whole = len(self._engine.members) == 1 or self._clearing_all
+        with self.accumulation.clearing(None if whole else Table.of(member)):
+            self._engine.zero_grad(member, own, *args, **kwargs)
 
-    def _forget_gradients(self) -> None:
-        self.passes.release_masters()
-        self._engine.sums.clear()
-        self._gradients.reset()
-        self._gradients.mark(masters.optimizer_params(self._engine.optimizer))
-
-    def _on_zero_grad(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self.passes.release_masters()
-        self._engine.zero_grad(member, own, *args, **kwargs)
-        if len(self._engine.members) == 1:
-            self._forget_gradients()
-        else:  # The others' gradients go on summing.
-            self._gradients.note_cleared(masters.optimizer_params(member))
-
-    def _on_load(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._engine.own_methods():
+    def _on_load(self, member: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
+        halves = Table.of(member).params if temporary.needs_fp32_state(member) else ()
+        with self._engine.own_methods(), temporary.in_fp32(member, halves):
             result = own(*args, **kwargs)
-        self._engine.params()
+        self._engine.table()
         return result
 
-    def _on_step(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Handle a direct call of a wrapped optimizer's `step` by taking the whole step.
+    def _on_step(self, member: Optimizer, _: Method, *args: Any, **kwargs: Any) -> Any:
+        """By itself the optimizer would use scaled or unclipped gradients, or find none on its masters."""
+        refuse_inside_backward(member, "step")
+        self._engine.check_whole(member)
+        self.accumulation.allow_plain_passes(self.accumulation.table())
+        return self.step(*args, **kwargs)
 
-        By itself that optimizer would use scaled or unclipped gradients, or find none on its masters.
-        """
-        pending = self._gradients.has_run or self._gradients.max_norm is not None
-        if not pending and not masters.masters_among(self._engine.params()):
-            return own(*args, **kwargs)
-        if len(self._engine.members) > 1:
-            raise RuntimeError(
-                f"This {type(member).__name__} is one of several optimizers in an AmpOptimizer, which "
-                "unscales, clips and steps them together. Call the AmpOptimizer's step() in place of its own."
+    def _on_nested_step(self, nested: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
+        self._engine.check_whole(nested)
+        return self._call(f"{type(nested).__name__}.step", functools.partial(own, *args, **kwargs))
+
+    def _on_method(self, _: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
+        if any(map(callable, (*args, *kwargs.values()))) and len(self._engine.members) == 1:
+            call = inspect.signature(own).bind(*args, **kwargs)
+            if callable(closure := call.arguments.get("closure")):
+
+                def step(ours: Method) -> Any:
+                    call.arguments["closure"] = ours
+                    return own(*call.args, **call.kwargs)
+
+                return self._update_with_closure(closure, step)
+        return self._call(own.__name__, functools.partial(own, *args, **kwargs))
+
+    def _call(self, name: str, method: Callable[[], Any]) -> Any:
+        accumulation, table = self.accumulation, self.accumulation.table()
+        idle = not accumulation.has_run and not gradients_of((*table.weights, *table.masters))
+        try:
+            return self._engine.call_method(
+                name, method, table, None if idle else _MethodStep(self, name, table)
             )
-        arguments = [*args, *kwargs.values()]
-        if len(arguments) > 1 or not all(value is None or callable(value) for value in arguments):
-            return self._on_method(member, own, *args, **kwargs)  # Some take a metric, for example.
-        return self.step(*arguments)
+        finally:
+            accumulation.watch(table)
 
-    def _on_method(self, member: Optimizer, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call another method of a wrapped optimizer, with unscaled gradients. Clip them if it steps."""
-        params = self.passes.params()
-        if not self._gradients.has_run:
-            return self._engine.call_method(own, *args, **kwargs)
-        self.passes.unscale(params)
+    # The caller's requests
 
-        def clip(*_: object) -> None:
-            if self._limit is not None:
-                self._divide(params, self._measure(params, self.layout(params))[0])
-
-        with register_optimizer_step_pre_hook(clip):
-            return self._engine.call_method(own, *args, **kwargs)
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._clearing_all = True
+        try:
+            for member in self._engine.members:  # Some optimizers take no argument.
+                member.zero_grad() if set_to_none else member.zero_grad(set_to_none=False)
+        finally:
+            self._clearing_all = False
 
     def request_clip(self, limit: float | None) -> Tensor:
-        params, gradients = self.passes.params(), self._gradients
-        gradients.check(params, self.passes.scaler)
-        norm, _ = self._measure(params, self.layout(params))
-        gradients.max_norm = min(filter(None, (limit, gradients.max_norm)), default=None)
-        gradients.mark(params)
-        if gradients.on_weights:
-            self._clip_and_show(params, norm)
-        self.passes.watch_masters(params)
+        accumulation, table = self.accumulation, self.accumulation.table()
+        accumulation.check(table)
+        norm, _ = self._measure(table, self.layout(table))
+        accumulation.max_norm = min(filter(None, (limit, accumulation.max_norm)), default=None)
+        if accumulation.state is Gradients.TRUE_ON_BOTH:
+            self._clip_now(table, norm)
+        accumulation.show(table)
         return norm
 
     def unscale(self, on_weights: bool) -> None:
-        params, gradients = self.passes.params(), self._gradients
-        self.passes.unscale(params)
-        if on_weights:
-            norm = None
-            if not gradients.on_weights:
-                norm, _ = gradients.first_norms = self._measure(params, self.layout(params))
-            self._clip_and_show(params, norm)
+        accumulation, table = self.accumulation, self.accumulation.table()
+        accumulation.make_true(table)
+        if on_weights and accumulation.state is not Gradients.TRUE_ON_BOTH:
+            accumulation.first_norms = self._measure(table, self.layout(table))
+            self._clip_now(table, accumulation.first_norms[0])
+            accumulation.state = Gradients.TRUE_ON_BOTH
+        accumulation.show(table)
 
-    def _clip_and_show(self, params: Sequence[Tensor], norm: Tensor | None) -> None:
-        """Apply any pending clip to the true gradients, and copy them to the weights."""
-        limit, self._gradients.max_norm = self._gradients.max_norm, None
-        if limit is not None and norm is not None:
-            multiply_(gradients_of(params), clip_factor(norm, limit))
-        self._gradients.copy_to_weights(params)
+    def _clip_now(self, table: Table, norm: Tensor) -> None:
+        """Apply any pending clip to the true gradients."""
+        limit, self.accumulation.max_norm = self.accumulation.max_norm, None
+        if limit is not None:
+            multiply_(gradients_of(table.params), clip_factor(norm, limit))
 
-    @property
-    def _limit(self) -> float | None:
-        return min(filter(None, (self.max_grad_norm, self._gradients.max_norm)), default=None)
+    # The parts of a step
 
     @outside_autocast()
-    def _measure(self, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
+    def _measure(self, table: Table, layout: Layout) -> tuple[Tensor, Tensor]:
         """The true total norm, and each gradient's norm as it is stored."""
-        total, norms = measure_gradients(self._gradients.grad_owners(params), layout, 2.0, params[0].device)
-        if (scale := self._gradients.carried_scale) is not None:
+        total, norms = measure_gradients(self.accumulation.holders(table), layout, 2.0, table.device)
+        if (scale := self.accumulation.carried_scale) is not None:
             total = total / scale
-        return total.to(norm_dtype(params)), norms
+        return total.to(norm_dtype(table.params)), norms
 
-    def _divisor(self, norm: Tensor) -> Tensor | None:
-        """The one number that unscales and clips the gradients, or None if they need neither."""
-        scale = self._gradients.carried_scale
-        if self._limit is None:
-            return scale
-        return (1.0 if scale is None else scale) / clip_factor(norm, self._limit)
-
-    def _collect(self, params: Sequence[Tensor]) -> None:
-        if not self._gradients.unscaled:
-            masters.collect_gradients(masters.masters_among(params))
-
-    def _divide(self, params: Sequence[Tensor], norm: Tensor) -> None:
-        if (divisor := self._divisor(norm)) is not None:
-            multiply_(gradients_of(params), divisor.reciprocal())
-
-    def _record(self, norm: Tensor, norms: Tensor) -> Tensor:
+    def judge(self, table: Table, layout: Layout) -> tuple[Tensor, Tensor]:
+        """Return the true norm and whether to skip, and keep what `overflow_report` says of a skip."""
+        accumulation = self.accumulation
+        norm, norms = self._measure(table, layout)
+        if (first := accumulation.first_norms) is not None:  # Clipping by value turns inf into a number.
+            finite = first[0].isfinite()
+            norm = norm.where(finite, first[0])
+            norms = norms.where(finite, first[1]) if norms.shape == first[1].shape else norms
         skipped = ~norm.isfinite()
-        self._engine.skips.note(skipped, norms, self._gradients.losses, self._gradients.scale)
+        self._engine.skips.note(skipped, norms, accumulation.losses, accumulation.scale)
+        return norm, skipped
+
+    def divisor(self, norm: Tensor) -> Tensor | None:
+        """The one number that unscales and clips the gradients, or None if they need neither."""
+        scale = self.accumulation.carried_scale
+        limit = min(filter(None, (self.max_grad_norm, self.accumulation.max_norm)), default=None)
+        if limit is None:
+            return scale
+        return (1.0 if scale is None else scale) / clip_factor(norm, limit)
+
+    def count(self, norm: Tensor, skipped: Tensor) -> None:
         self._engine.skips.count(skipped)
         self.grad_norm = self.grad_norm.to(norm).copy_(norm)  # In place, for CUDA graphs.
-        return skipped
+
+    def finish(self, table: Table, overflowed: Tensor | None, in_a_row: int | None) -> None:
+        """End a step. `in_a_row` is the number of skips in a row, if it has been read."""
+        if overflowed is not None and self.accumulation.scaler is not None:
+            self.accumulation.scaler._update_for(id(self), overflowed)
+        self.accumulation.finish_step(table)
+        self._engine.finish_step(in_a_row)
 
     def _check_stages(self) -> None:
         """In a pipeline's first step, raise unless some stage has scaled the loss. One stage cannot tell."""
-        if self.passes.scaler is None or self.layout_options.stage_group is None or self._stages_checked:
+        group = self.layout_options.stage_group
+        if self.accumulation.scaler is None or group is None or self._stages_checked:
             return
-        if not any(all_gather(self.passes.scaled_a_loss, self.layout_options.stage_group)):
+        if not any(all_gather(self.accumulation.scaled_a_loss, group)):
             raise RuntimeError(
                 "No stage of the pipeline has scaled its loss, so the gradients do not carry the loss scale. "
                 "Have the loss function return optimizer.scale(loss)."
@@ -196,46 +198,56 @@ class Stepper:
         self._stages_checked = True
 
     @outside_autocast()
-    def _update(self, params: Sequence[Tensor]) -> int | None:
-        """Check, then update or skip. Returns the number of skips in a row if it had to be read."""
-        engine, scaler, layout = self._engine, self.passes.scaler, self.layout(params)
+    def _update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Check, and then update or skip."""
+        engine, accumulation, table = self._engine, self.accumulation, self.accumulation.table()
+        layout, result = self.layout(table), None
         self._check_stages()
-        self._gradients.check(params, scaler)
-        if not layout.spans_ranks and not gradients_of(self._gradients.grad_owners(params)):
+        accumulation.check(table)
+        if not layout.spans_ranks and not gradients_of(accumulation.holders(table)):
             engine.skips.in_a_row.zero_()
             self.grad_norm.zero_()
-            return 0
-        plan = engine.plan(params[0].device, self._gradients.unscaled)
-        norm, norms = self._measure(params, layout)
-        if (first := self._gradients.first_norms) is not None:  # Clipping by value turns inf into a number.
-            finite = first[0].isfinite()
-            norm = norm.where(finite, first[0])
-            norms = norms.where(finite, first[1]) if norms.shape == first[1].shape else norms
-        skipped = self._record(norm, norms)
-        in_a_row = None if all(update.skips_on_device for update, _ in plan) else int(engine.skips.in_a_row)
-        if not in_a_row:
-            engine.update(plan, self._divisor(norm), skipped)
-        if scaler is not None:
-            scaler._update_for(id(self), skipped)
-        return in_a_row
+            return self.finish(table, None, 0)
+        if engine.methods.may_be_midway:
+            return self._call("step", lambda: engine.optimizer.step(*args, **kwargs))
+        plan = []
+        try:
+            plan = engine.plan(table, not accumulation.is_scaled, args, kwargs)
+            norm, skipped = self.judge(table, layout)
+            self.count(norm, skipped)
+            in_a_row = None if all(each.skips_on_device for each, _ in plan) else int(engine.skips.in_a_row)
+            if not in_a_row:
+                result = engine.update(plan, self.divisor(norm), skipped)
+        except BaseException:
+            if any(job.changed for _, job in plan):
+                accumulation.distrust(table, refusals.FAILED_STEP)
+            accumulation.show(table)
+            raise
+        self.finish(table, skipped, in_a_row)
+        return result
 
-    def _update_with_closure(self, params: Sequence[Tensor], closure: Callable[[], Any]) -> Any:
-        layout = self.layout(params)
-        measured: list[tuple[Tensor, Tensor]] = []
+    def _update_with_closure(self, closure: Method, step: Callable[[Method], Any]) -> Any:
+        self._refuse_closure_if_scaling()
+        accumulation, table = self.accumulation, self.accumulation.table()
+        layout = self.layout(table)
+        accumulation.make_true(table)  # Some use the gradients at hand before they evaluate.
+        accumulation.show(table)
+        verdict = self.judge(table, layout)
 
         def evaluate() -> tuple[Any, bool]:
+            nonlocal verdict
             with torch.enable_grad():
                 loss = closure()
-            self.passes.release_masters()
-            self._gradients.check(params, None)
-            measured[:] = [self._measure(params, layout)]
-            self._collect(params)
-            self._divide(params, measured[0][0])
-            return loss, bool(measured[0][0].isfinite())
+            accumulation.make_true(accumulation.table())
+            verdict = self.judge(table, layout)
+            if (divisor := self.divisor(verdict[0])) is not None:
+                multiply_(gradients_of(table.params), divisor.reciprocal())
+            accumulation.show(table)
+            return loss, not verdict[1]
 
-        self._collect(params)  # Some use the gradients at hand before they evaluate.
-        loss = self._engine.update_with_closure(evaluate)
-        self._record(*(measured[0] if measured else self._measure(params, layout)))
+        loss = self._engine.update_with_closure(evaluate, not verdict[1], step)
+        self.count(*verdict)
+        self.finish(table, verdict[1], None)
         return loss
 
     def _needs_closure(self) -> bool:
@@ -248,22 +260,49 @@ class Stepper:
             )
         return len(members) == 1 and not evaluates_once(members[0])
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if closure is not None and self.passes.scaler is not None:
-            raise ValueError(
-                "step(closure) cannot be used with loss scaling. Call optimizer.backward(loss) and then "
-                "step(), or turn scaling off with dtype=torch.bfloat16 or loss_scale=1." + plugin_advice()
+    def _refuse_closure_if_scaling(self) -> None:
+        if self.accumulation.scaler is not None:
+            raise ValueError(refusals.CLOSURE + plugin_advice())
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_inside_backward(self._engine.members[0], "step")
+        closure, rest, kwargs = split_closure(args, kwargs)
+        if closure is None:
+            return self._update(rest, kwargs)
+        self._refuse_closure_if_scaling()
+        if self._needs_closure():
+            return self._update_with_closure(
+                closure, lambda ours: self._engine.optimizer.step(ours, *rest, **kwargs)
             )
-        params, loss, in_a_row = self.passes.params(), None, None
-        if closure is not None and self._needs_closure():
-            loss = self._update_with_closure(params, closure)
-        else:
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
-                params = self.passes.params()
-            in_a_row = self._update(params)
-        self._gradients.finish_step(params)
-        self.passes.listen(params)
-        self._engine.finish_step(in_a_row)
+        with torch.enable_grad():
+            loss = closure()
+        self._update(rest, kwargs)
         return loss
+
+
+class _MethodStep:
+    """The `Policy` for one call of a method other than `step`."""
+
+    def __init__(self, stepper: Stepper, name: str, table: Table) -> None:
+        self._stepper, self._name, self._table = stepper, name, table
+
+    def prepare(self) -> bool:
+        stepper, table = self._stepper, self._table
+        refuse_inside_backward(stepper.accumulation.engine.members[0], self._name)
+        stepper.accumulation.allow_plain_passes(table)
+        stepper.accumulation.make_true(table)
+        self._norm, self._overflowed = stepper.judge(table, stepper.layout(table))
+        self._divisor, self._grads = stepper.divisor(self._norm), gradients_of(table.params)
+        if self._divisor is not None:
+            multiply_(self._grads, self._divisor.reciprocal())
+        stepper.accumulation.show(table)
+        return not self._overflowed
+
+    def put_back(self) -> None:
+        if self._divisor is not None:
+            multiply_(self._grads, self._divisor)
+        self._stepper.accumulation.show(self._table)
+
+    def finish(self, skipped: bool) -> None:
+        self._stepper.count(self._norm, torch.full_like(self._overflowed, skipped))
+        self._stepper.finish(self._table, self._overflowed, None if skipped else 0)

@@ -138,7 +138,6 @@ def meshes(device):
                 (line, [Replicate()], 5),
                 (grid, [Replicate(), Shard(1)], 5),
                 (grid, [Shard(0), Shard(0)], 7),
-                (grid["dp"], [Shard(0)], 5),
             ]:
                 wholes.append(torch.randn(rows, 3, device=device))
                 params.append(sharded(wholes[-1], mesh, placements))
@@ -146,7 +145,7 @@ def meshes(device):
             params += [with_grad(plain.clone()), with_grad(experts[rank % 2].clone())]
             params.append(sharded(shards[rank % 2], grid["dp"], [Shard(0)]))
             pk.mark_experts(params[-2:], grid.get_group("ep"))
-            pk.mark_experts(params[-5], grid.get_group("ep"))  # Its mesh covers that group already.
+            pk.mark_experts(params[-4], grid.get_group("ep"))  # Its mesh covers that group already.
             wholes += [plain, experts, shards]
         return params, torch.cat([whole.flatten() for whole in wholes]).double()
 
@@ -160,6 +159,14 @@ def meshes(device):
             assert type(norm) is torch.Tensor
             assert pk.clip_grad_norm_(params, None, norm_type=norm_type).item() == pytest.approx(1, rel=1e-5)
     assert [pk.is_expert(param) for param in params[:3]] == [False, False, True]
+
+    # A part of the mesh is right beside tensor parallelism. Beside more data parallelism, it is an expert.
+    plane = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+    part = sharded(torch.ones(5, device=device), plane["dp"], [Shard(0)])
+    both = sharded(torch.ones(4, device=device), plane, [Shard(0), Shard(0)])
+    assert pk.clip_grad_norm_([part, both], None).item() == pytest.approx(3, rel=1e-6)
+    with pytest.raises(ValueError, match="look like experts"):
+        pk.clip_grad_norm_([part, params[0]], None)
 
     with Collectives() as collectives:
         pk.clip_grad_norm_(with_grad([1.0], device), 1.0)
@@ -216,5 +223,6 @@ def fsdp(device):
         torch.testing.assert_close(runs[1], runs[0], msg=lambda text, layout=layout: f"{layout}: {text}")
 
 
+@pytest.mark.slow
 def test_amp_under_fsdp2_tensor_parallelism_and_ddp_equals_one_process():
     run_ranks(4, fsdp)

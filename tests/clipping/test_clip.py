@@ -136,6 +136,14 @@ def test_any_mix_of_gradients_against_float64(device, seed, norm_type):
         assert error <= max(torch.finfo(param.dtype).eps, 2e-6) * (grad / 3).norm()
 
 
+def test_conjugate_and_negated_views_are_clipped(device):
+    values = torch.tensor([3 + 4j, 12j], device=device)
+    params = [with_grad(values[:1].clone().conj()), with_grad(values[1:].clone().conj().imag)]
+    assert params[0].grad.is_conj() and params[1].grad.is_neg()
+    assert pk.clip_grad_norm_(params, 6.5).item() == 13
+    assert [param.grad.item() for param in params] == pytest.approx([1.5 - 2j, -6])
+
+
 @pytest.mark.cuda
 def test_gradients_on_two_devices():
     params = [with_grad([3.0], "cuda"), with_grad([4.0], "cpu")]

@@ -93,6 +93,7 @@ def train_both_ways(device):
     return [train(device, amp) for amp in (False, True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 def test_every_layout_trains_like_one_process(single_process, world_size):
     expected_norms, expected_weights = single_process
@@ -130,6 +131,7 @@ def overflow_on_one_rank(device):
     return str(optimizer.overflow_report())
 
 
+@pytest.mark.slow
 def test_an_inf_on_one_rank_skips_the_step_on_all():
     reports = run_ranks(4, overflow_on_one_rank)
     assert all("on another rank" in report for report in reports[:3])

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import precision_kit as pk
 from precision_kit import amp
+from precision_kit._tensors import local_shard
+from tests.optim.sequences import random_calls_of_any_kind
 from tests.optim.toys import assert_identical
 from tests.ranks import PIPELINES_RUN, run_ranks
 
@@ -88,28 +90,83 @@ def a_plain_backward_through_reentrant_checkpoints(device):
     model = Checkpointed(4, device, torch.bfloat16)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1e-6)
     optimizer = pk.AmpOptimizer(SGD(model.parameters(), 1.0), dtype=torch.bfloat16)
-    for _ in range(4):
-        ddp(1 + 2 * pk.get_rank()).backward()
+    for gradient in [256, *[0.5 + pk.get_rank()] * 32]:
+        ddp(gradient).backward()
     optimizer.step()
-    assert [weight[0].item() for weight in model.weights] == [-8] * 4
+    assert [weight[0].item() for weight in model.weights] == [-288] * 4
 
 
 def fsdp_sums_in_fp32(device):
-    for sync, reduce_dtype in itertools.product([True, False], [None, torch.float32]):
+    for sync, reduce_dtype, how in itertools.product([True, False], [None, torch.float32], range(3)):
         model, mesh = Weights(1, device, torch.bfloat16), init_device_mesh(device.type, (2,))
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
-        optimizer = pk.AmpOptimizer(SGD(model.parameters(), 1.0), loss_scale=4)
-        sums_in_half = not sync and reduce_dtype is None
-        with pytest.warns(UserWarning, match="reduce_dtype") if sums_in_half else contextlib.nullcontext():
-            for left in reversed(range(33)):
-                model.set_requires_gradient_sync(sync or left == 0)
-                loss = model(256 if left == 32 else 0.5 + pk.get_rank())
+        optimizer = pk.AmpOptimizer(SGD(model.parameters(), 1.0), loss_scale=1 if how else 4)
+        for left in reversed(range(33)):
+            model.set_requires_gradient_sync(sync or left == 0)
+            model.set_is_last_backward(how < 2 or left == 0)
+            loss = model(256 if left == 32 else 0.5 + pk.get_rank())
+            if how:
+                loss.backward()
+            else:
                 optimizer.scale(loss).backward() if left % 2 else optimizer.backward(loss)
         master = optimizer.master(model.weights[0])
         assert (master + 1).full_tensor().tolist() == [1, 1]
         assert type(optimizer.state_dict()["amp"]["master_weights"][0]) is type(model.weights[0].detach())
         optimizer.step()
-        assert sums_in_half or model.weights[0].full_tensor().tolist() == [-288] * 2
+        assert model.weights[0].full_tensor().tolist() == [-288] * 2, (sync, reduce_dtype, how)
+
+
+def edits_of_sharded_gradients(device):
+    edits = [
+        lambda params: nn.utils.clip_grad_norm_(params, 2**0.5),
+        lambda params: nn.utils.clip_grad_value_(params, 1.0),
+        lambda params: torch._foreach_mul_([param.grad for param in params], 0.25),
+        lambda params: [param.grad.to_local().mul_(0.25) for param in params],
+    ]
+    for edit, dtype, side in itertools.product(edits, [torch.float32, torch.bfloat16], ["model", "masters"]):
+        model = fully_shard(Weights(1, device, dtype), mesh=init_device_mesh(device.type, (2,)))
+        optimizer = pk.AmpOptimizer(SGD(model.parameters(), 1.0), loss_scale=4)
+        optimizer.backward(model(4))
+        edit(list(model.parameters()))
+        with pytest.raises(RuntimeError, match="loss scale"):
+            optimizer.step()
+        optimizer.zero_grad()
+        for another_pass in (False, True):
+            optimizer.backward(model(4))
+            optimizer.unscale_(weights=True)
+            edit(list(model.parameters()) if side == "model" else optimizer.param_groups[0]["params"])
+            if another_pass:
+                optimizer.backward(model(2))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert model.weights[0].full_tensor().tolist() == pytest.approx([-4, -4])
+
+
+def optimizers_whose_gradients_share_a_buffer(device):
+    """One's step writes to the buffer, and with that raises the version of the other's gradients."""
+    for sharded, dtype in itertools.product([False, True], [torch.float32, torch.bfloat16]):
+        model, scaler = Weights(2, device, dtype), pk.LossScaler(4)
+        if sharded:
+            parallel = fully_shard(model, mesh=init_device_mesh(device.type, (2,)))
+        else:
+            parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        first, second = (pk.AmpOptimizer(SGD([weight], 1.0), loss_scale=scaler) for weight in model.weights)
+        for _ in range(3):
+            for _ in range(2):
+                first.scale(parallel(1, 2 * pk.get_rank() + 1), together_with=[second]).backward()
+            for optimizer in (first, second):
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+        assert [local_shard(weight)[0].item() for weight in model.weights] == [-6, -12]
+
+
+def fsdp1_is_refused(device):
+    for original in (False, True):
+        model = FullyShardedDataParallel(nn.Linear(4, 4), device_id=device, use_orig_params=original)
+        with pytest.raises(ValueError, match="FSDP1"):
+            pk.AmpOptimizer(SGD(model.parameters()))
+        with pytest.raises(ValueError, match="FSDP1"):
+            pk.clip_grad_norm_(model, 1.0)
 
 
 def a_clip_through_sharded_masters(device):
@@ -177,7 +234,7 @@ def under_join(device, joinables, batches):
     model = nn.Linear(4, 1).to(device, torch.float16)
     ddp = DistributedDataParallel(model)
     scaler = pk.LossScaler(8, growth_interval=2)
-    optimizer = pk.AmpOptimizer(AdamW(ddp.parameters(), 0.01), ddp, loss_scale=scaler)
+    optimizer = pk.AmpOptimizer(AdamW(ddp.parameters(), 0.01), loss_scale=scaler)
 
     def steps(count):
         for _ in range(count):
@@ -200,7 +257,7 @@ def ranks_catch_up_after_join(device):
     for batches in ([2, 5], [3, 0]):
         state = pk.move_to_cpu(under_join(device, lambda *both: both, batches[pk.get_rank()]), detach=True)
         assert_identical(*pk.all_gather(state))
-    with pytest.warns(pk.PrecisionKitWarning, match=r"Join\(\[model, optimizer\]\)"):
+    with pytest.raises(ValueError, match=r"Join\(\[model, optimizer\]\)"):
         under_join(device, lambda ddp, _: [ddp], 1)
     with pytest.raises(ValueError, match="before the optimizer"):
         under_join(device, lambda *both: both[::-1], 1)
@@ -221,10 +278,10 @@ def apex_ranks_catch_up_after_join(device):
             optimizer.step()
             optimizer.zero_grad()
 
-    with pytest.warns(pk.PrecisionKitWarning, match="Join"), ddp.join():
+    with pytest.raises(ValueError, match="Join"), ddp.join():
         steps(1)
     with Join([ddp, optimizer]):
-        steps(1 + 2 * pk.get_rank())
+        steps(2 + 2 * pk.get_rank())
     steps(2)
     assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 16.0, "unskipped": 3}
     assert torch.equal(*pk.all_gather(next(amp.master_params(optimizer))))
@@ -263,17 +320,27 @@ def experts_whose_marker_fully_shard_dropped(device):
     fully_shard(model[1], mesh=init_device_mesh(device.type, (2, 1), mesh_dim_names=("e", "s"))["s"])
     fully_shard(model, mesh=init_device_mesh(device.type, (2,)))
     model(torch.full((4,), 1.0 + pk.get_rank(), device=device)).sum().backward()
-    with pytest.warns(pk.PrecisionKitWarning, match="mark_experts"):
+    with pytest.raises(ValueError, match="mark_experts"):
         pk.clip_grad_norm_(model, None)
     pk.mark_experts(model[1])
     assert torch.equal(*pk.all_gather(pk.clip_grad_norm_(model, None)))
 
 
+def random_calls(device):
+    for layout in ["ddp", "views", "fsdp"]:
+        taken = [random_calls_of_any_kind(seed, layout, device=device) for seed in range(6)]
+        assert sum(taken) > 16, layout  # Of 48. Refusing every step would be no way to be right.
+
+
 CASES = [
+    random_calls,
     ddp_sums_in_fp32,
     ddp_sums_weights_that_some_passes_do_not_use,
     a_plain_backward_through_reentrant_checkpoints,
     fsdp_sums_in_fp32,
+    edits_of_sharded_gradients,
+    optimizers_whose_gradients_share_a_buffer,
+    fsdp1_is_refused,
     a_clip_through_sharded_masters,
     *([pipeline_stages_train_like_one_model] if PIPELINES_RUN else []),
     a_stage_that_sees_no_loss,
@@ -304,6 +371,7 @@ def failures():
     return run_ranks(2, on_each_rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [case.__name__ for case in CASES])
 def test_two_ranks(failures, name):
     for by_name in failures:

@@ -20,6 +20,7 @@ def run(tmp_path, monkeypatch, capsys):
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
 def test_muon_with_adamw_learns_and_resumes_exactly(run):
     unbroken = run("unbroken", "--steps", "50")

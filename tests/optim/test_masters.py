@@ -46,12 +46,12 @@ def test_without_masters_the_half_weights_are_updated(device, weights, fused, si
 @pytest.mark.parametrize("weights", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("options", [{}, {"eps": 1e-7}, {"fused": True}])
 @pytest.mark.parametrize("masters", [False, True])
-def test_a_warning_comes_exactly_where_eps_would_ruin_the_weights(weights, options, masters, recwarn):
+def test_a_zero_gradient_leaves_a_weight_alone_whatever_eps_rounds_to(weights, options, masters):
     weight = nn.Parameter(torch.ones(1, dtype=weights))
     optimizer = pk.AmpOptimizer(Adam([weight], **options), master_weights=masters, loss_scale=1)
     optimizer.backward((weight * 0).sum())
     optimizer.step()
-    assert any("rounds to 0" in str(each.message) for each in recwarn) == weight.isnan().item()
+    assert weight.item() == 1
 
 
 @pytest.mark.parametrize("how", ["load_state_dict", "through .data"])
@@ -188,3 +188,25 @@ def test_a_state_that_does_not_fit_changes_nothing(damage, message):
     with pytest.raises(ValueError, match=message):
         target[1].load_state_dict(state)
     assert_identical(snapshot(*target), before)
+
+
+def test_a_fresh_state_dict_that_was_filled_in_place_is_refused():
+    model = torch.nn.Linear(2, 2).bfloat16()
+    optimizer = pk.AmpOptimizer(torch.optim.AdamW(model.parameters()))
+    optimizer.load_state_dict(optimizer.state_dict())
+    state = optimizer.state_dict()
+    state["amp"]["master_weights"][0].fill_(1)
+    with pytest.raises(ValueError, match="filled in place"):
+        optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize("where", ["optimizer", "model", "later", "nowhere"])
+def test_the_default_dtype_is_bf16_if_any_weight_is(where):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    model[where == "model"].to(torch.bfloat16 if where in ("optimizer", "model") else torch.float16)
+    optimizer = pk.AmpOptimizer(torch.optim.SGD(model[0].parameters()), model if where == "model" else None)
+    if where == "later":
+        model.bfloat16()
+    with optimizer.autocast():
+        assert model(torch.ones(1)).dtype == (torch.float16 if where == "nowhere" else torch.bfloat16)
+    assert (optimizer.scaler is None) == (where in ("optimizer", "model"))

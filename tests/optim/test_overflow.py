@@ -104,7 +104,7 @@ def test_the_guard_touches_only_what_is_not_finite(device):
 def test_a_captured_step_never_reads_and_the_flag_then_checks(monkeypatch):
     """A stand-in for capture, so that these branches run without a GPU."""
     model, optimizer = ones("cpu", fused=True)
-    for module in ("engine", "overflow", "gradients", "marks"):
+    for module in ("engine", "overflow", "accumulation", "guards.marks"):
         monkeypatch.setattr(f"precision_kit.optim.{module}.is_capturing", lambda device: True)
     with count_host_reads() as reads:
         for _ in range(120):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import precision_kit as pk
-from tests.optim import pinned
+from tests.optim import pickled, pinned
 
 RECORDED = json.loads(pinned.RUNS.read_text())
 
@@ -29,3 +29,15 @@ def test_a_pickled_model_and_optimizer_train_on():
     assert pk.is_expert(model[0].weight)
     steps = range(pinned.OVERFLOW_AT + 1, pinned.STEPS)
     assert pinned.train(model, optimizer, steps) == RECORDED["after the pickle"]
+
+
+@pytest.mark.parametrize("name", ["one", "several", "fp16_utils", "optimizers"])
+def test_each_kind_of_pickled_optimizer_trains_on(name):
+    stored = torch.load(pickled.FILE, weights_only=False)
+    assert pickled.train(*stored["runs"][name], range(3, 6)) == stored["later"][name]
+
+
+def test_a_pickled_model_at_o2_runs_and_gives_an_fp32_state():
+    model = torch.load(pickled.FILE, weights_only=False)["at_o2"]
+    assert model(torch.zeros(2)).item() == model.bias.item()
+    assert (model.weight.dtype, model.state_dict()["weight"].dtype) == (torch.float16, torch.float32)

@@ -1,5 +1,6 @@
 """Seeded random sequences of calls to either interface, against plain torch in float64."""
 
+import concurrent.futures
 import copy
 import functools
 import math
@@ -11,6 +12,7 @@ from torch import nn, optim
 
 import precision_kit as pk
 from precision_kit import amp
+from tests.optim.sequences import random_calls_of_any_kind
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -132,3 +134,17 @@ def test_against_float64(interface, seed):
             for name in rng.sample(list(states), 2):
                 getattr(run, name).load_state_dict(states[name])
     amp._amp_state.__init__()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interface", ["native", "apex"])
+def test_any_call_gives_the_right_update_or_an_error(interface):
+    steps = [random_calls_of_any_kind(seed, interface=interface) for seed in range(60)]
+    amp._amp_state.__init__()
+    assert sum(steps) > 200
+
+
+@pytest.mark.slow
+def test_runs_in_threads_do_not_meet():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(random_calls_of_any_kind, range(100, 124))) > 80

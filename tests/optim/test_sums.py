@@ -1,4 +1,6 @@
-"""Micro-batches sum in fp32 where there are masters. In bf16, 256 + 1 is 256."""
+"""The micro-batches of half weights sum in fp32. In bf16, 256 + 1 is 256."""
+
+import contextlib
 
 import pytest
 import torch
@@ -49,6 +51,59 @@ def test_small_gradients_are_not_lost(device, how):
     amp._amp_state.__init__()
 
 
+@pytest.mark.parametrize("masters", [True, False])
+@pytest.mark.parametrize(
+    "how",
+    ["mixed", "plain checkpoints", "checkpoints in one pass", "nested", "nested and ours", "beside another"],
+)
+def test_every_route_sums_in_fp32(device, how, masters):
+    model, optimizer = ones(device, torch.bfloat16, loss_scale=1, master_weights=masters)
+    stale = pk.AmpOptimizer(SGD(model.parameters())) if how == "beside another" else None
+    x = torch.zeros((), device=device, requires_grad=True)
+
+    def term(part, x=0):
+        return model.w.float().sum() * part + x
+
+    def nested(_):
+        with torch.enable_grad():
+            for part in PARTS:
+                optimizer.backward(term(part)) if how == "nested and ours" else term(part).backward()
+
+    for _ in range(2):
+        if how.startswith("nested"):
+            (loss := x * 1).register_hook(nested)
+            optimizer.backward(loss)
+        elif how == "checkpoints in one pass":
+            loss = x
+            for part in reversed(PARTS):
+                loss = checkpoint(term, part, loss, use_reentrant=True)
+            loss.backward()
+        else:
+            for number, part in enumerate(PARTS):
+                if how == "plain checkpoints":
+                    checkpoint(term, part, x, use_reentrant=True).backward()
+                else:
+                    term(part).backward() if number % 3 else optimizer.backward(term(part))
+        assert model.w.grad.item() == 264
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.grad_norm == 264 and (stale is None or stale.grad_norm == 0)
+
+
+@pytest.mark.parametrize(("scale", "plain"), [(1, False), (4, False), (1, True)])
+def test_amp_without_masters_sums_in_fp32(device, scale, plain):
+    model = nn.ParameterDict({"w": torch.zeros(1, device=device)})
+    options = {"opt_level": "O3", "cast_model_type": torch.bfloat16, "loss_scale": scale}
+    _, optimizer = amp.initialize(model, SGD(model.parameters(), 1.0), **options)
+    for part in PARTS:
+        loss = model.w.float().sum() * part
+        with contextlib.nullcontext(loss) if plain else amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+    optimizer.step()
+    assert model.w.item() == -264
+    amp._amp_state.__init__()
+
+
 def test_many_random_micro_batches_are_off_by_one_rounding():
     layer = nn.Linear(32, 1, bias=False).bfloat16()
     optimizer = pk.AmpOptimizer(SGD(layer.parameters()), dtype=torch.bfloat16)
@@ -79,11 +134,11 @@ def test_the_sum_follows_the_gradient_on_the_model(device, edit, expected):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_step_with_one_pass_has_no_total_and_no_hook(set_to_none):
+def test_a_step_with_one_pass_has_no_total(set_to_none):
     model, optimizer = ones("cpu", torch.bfloat16, loss_scale=1)
     for _ in range(2):
         backward(model, optimizer, 1.0)
-        assert not optimizer._engine.sums._totals and not model.w._backward_hooks
+        assert not optimizer._engine.sums._totals
         optimizer.step()
         optimizer.zero_grad(set_to_none)
 

@@ -27,6 +27,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_in_a_new_process():
     pytest.importorskip("triton")
     if triton_version() < (3, 7) and np.lib.NumpyVersion(np.__version__) >= "2.4.0":

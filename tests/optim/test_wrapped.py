@@ -266,22 +266,24 @@ def test_a_step_inside_another_method_gets_true_and_clipped_gradients(weights):
 
 
 @pytest.mark.parametrize("in_model", [True, False])
-def test_a_second_optimizer_is_told_of_scaled_gradients(wrap, in_model):
+def test_a_second_optimizer_never_steps_on_scaled_gradients(wrap, in_model):
     model = pair()
     optimizer, run = wrap(model, lambda model: SGD([model.a], 1.0))
     weight = model.b if in_model else nn.Parameter(torch.ones(1))
     second = SGD([weight], 1.0)
-    if not in_model:
-        second.step()  # Only now is it known.
     run(total(model) + weight.sum())
-    with pytest.warns(pk.PrecisionKitWarning, match=r"AmpOptimizer\(\[first, second\]"):
-        second.step()
+    for _ in ("as they are", "after a clip"):
+        with pytest.raises(RuntimeError, match=r"AmpOptimizer\(\[first, second\]"):
+            second.step()
+        nn.utils.clip_grad_norm_(weight, 1.0)
+    assert weight[0] == 1
     optimizer.step()
     for set_to_none in (True, False):  # As in a GAN, which throws those gradients away.
         run(total(model) + weight.sum())
         second.zero_grad(set_to_none)
         weight.sum().backward()
         second.step()
+    assert weight[0] == -1
 
 
 def test_an_unscaled_optimizer_refuses_anothers_scaled_gradients():
@@ -351,7 +353,7 @@ def test_a_compiled_loop_equals_an_eager_one(weights):
         forward, step = wrap(forward, fullgraph=True, backend="eager"), wrap(step, backend="eager")
         for _ in range(3):
             step(output := forward(torch.ones(2, 8)))
-        assert output.dtype == torch.float16
+        assert output.dtype == (torch.float16 if weights == torch.float32 else weights)
         return model.state_dict()
 
     assert_identical(run(torch.compile), run(lambda function, **_: function))

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_kit._masters import weight_of
 from precision_kit._tensors import HALF_DTYPES
-from precision_kit.clipping.parameters import weight_of
 
 
 def _optimizers_in(value: object, seen: set[int]) -> Iterator[Optimizer]:
@@ -61,15 +61,15 @@ def _substituted(value: Any, masters: Mapping[int, Tensor]) -> Any:
     )
 
 
-def substitute(optimizer: Optimizer, masters: Mapping[int, Tensor]) -> None:
-    """Replace weights by `masters[id(weight)]` in the groups, the state and the attributes."""
+def substitute(optimizer: Optimizer, pairs: Collection[tuple[Tensor, Tensor]]) -> None:
+    """Replace the first of each pair by the second in the groups, the state and the attributes."""
+    masters = {id(old): new for old, new in pairs}
     for group in optimizer.param_groups:
         group["params"][:] = [masters.get(id(param), param) for param in group["params"]]
     for each in with_nested(optimizer):
-        for master in masters.values():
-            if weight_of(master) in each.state:
-                state = each.state.pop(weight_of(master))
-                each.state[master] = {key: _widened(value) for key, value in state.items()}
+        for old, new in pairs:
+            if old in each.state:
+                each.state[new] = {key: _widened(value) for key, value in each.state.pop(old).items()}
         for name, value in list(vars(each).items()):  # Such as a set of the parameters to leave undecayed.
             if name not in ("state", "param_groups", "defaults"):
                 vars(each)[name] = _substituted(value, masters)

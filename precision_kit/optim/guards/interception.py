@@ -3,27 +3,44 @@
 import contextlib
 import functools
 import inspect
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
 
 from precision_kit._torch_private import SCHEDULER_MARK, not_compiled
+from precision_kit.optim.compact.optimizer import CompactAdamW
 
-# The ids of the optimizers that are running a method of their own, on the engine's behalf.
-_running: list[int] = []
+
+class _Running(threading.local):
+    """The ids of the optimizers that are running a method of their own, on the engine's behalf."""
+
+    ids: frozenset[int] = frozenset()
+
+
+_running = _Running()
 
 
 @contextlib.contextmanager
-def running(optimizer: Optimizer) -> Iterator[None]:
-    """In this block the optimizer's methods are its own, so they can call each other. `zero_grad` is not."""
-    _running.append(id(optimizer))
+def running(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """In this block the optimizers' methods, but for `zero_grad`, are their own and can call each other."""
+    before = _running.ids
+    _running.ids = before.union(map(id, optimizers))
     try:
         yield
     finally:
-        _running.remove(id(optimizer))
+        _running.ids = before
+
+
+def is_running(optimizer: Optimizer) -> bool:
+    return id(optimizer) in _running.ids
+
+
+def any_is_running() -> bool:
+    return bool(_running.ids)
 
 
 class InterceptedMethod:
@@ -67,7 +84,7 @@ class InterceptedMethod:
     @not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer, handler = self.__self__, self._handler()
-        if handler is None or (id(optimizer) in _running and self.__name__ != "zero_grad"):
+        if handler is None or (is_running(optimizer) and self.__name__ != "zero_grad"):
             return self.__wrapped__(*args, **kwargs)
         return handler(optimizer, self.__wrapped__, *args, **kwargs)
 
@@ -85,6 +102,12 @@ def extra_methods(optimizer: Optimizer) -> list[str]:
     kind = type(optimizer)
     names = [name for name in dir(kind) if not name.startswith("_") and not hasattr(Optimizer, name)]
     return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]
+
+
+def moving_methods(optimizer: Optimizer) -> list[str]:
+    """Those of `extra_methods` that may read gradients or move weights. `CompactAdamW`'s do neither."""
+    passive = vars(CompactAdamW) if isinstance(optimizer, CompactAdamW) else ()
+    return [name for name in extra_methods(optimizer) if name not in passive]
 
 
 def has_class_step(optimizer: Optimizer) -> bool:

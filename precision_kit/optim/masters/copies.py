@@ -1,8 +1,4 @@
-"""fp32 master weights.
-
-A master takes its half weight's place in the optimizer's `param_groups` and points back to it, so
-the optimizer itself is the only record of which masters exist.
-"""
+"""Makes fp32 masters, and copies values and gradients between them and their weights."""
 
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,19 +8,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._tensors import HALF_DTYPES, copy_, local_shard, redistributed_grad, take_changes_
-from precision_kit._warnings import warn_caller
-from precision_kit.clipping.parameters import link_master, weight_of
-from precision_kit.optim import substitution
-
-
-def optimizer_params(optimizer: Optimizer) -> list[Tensor]:
-    """The tensors that the optimizer updates, in the order of its state dict."""
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def masters_among(params: Sequence[Tensor]) -> list[Tensor]:
-    return [param for param in params if weight_of(param) is not param]
+from precision_kit._masters import link_master, optimizer_params, weight_of, weights_of
+from precision_kit._tensors import (
+    HALF_DTYPES,
+    PLAIN_TYPES,
+    copy_,
+    local_shard,
+    redistributed_grad,
+    take_changes_,
+)
+from precision_kit._torch_private import has_flat_shards
+from precision_kit.optim.masters import substitution
 
 
 def needs_master(param: Tensor) -> bool:
@@ -32,10 +26,10 @@ def needs_master(param: Tensor) -> bool:
 
 
 def _has_repeats(params: Sequence[Tensor]) -> bool:
-    return len({id(weight_of(param)) for param in params}) < len(params)
+    return len(set(map(id, weights_of(params)))) < len(params)
 
 
-def check_listed_once(params: Sequence[Tensor]) -> None:
+def check_params(params: Sequence[Tensor]) -> None:
     if not params:
         raise ValueError("The optimizer has no parameters: build it from model.parameters().")
     if _has_repeats(params):
@@ -43,20 +37,12 @@ def check_listed_once(params: Sequence[Tensor]) -> None:
             "The optimizer lists a parameter twice, or two optimizers do, so it would be unscaled and "
             "updated twice. List each once: model.parameters() does that for tied weights."
         )
-
-
-def warn_if_eps_vanishes(optimizer: Optimizer) -> None:
-    """For an optimizer without masters. Unless they are fused, torch's divide in the weights' own dtype."""
-    if not type(optimizer).__module__.startswith("torch.optim."):
-        return
-    for group in optimizer.param_groups:
-        eps, in_fp16 = group.get("eps"), any(p.dtype == torch.float16 for p in group["params"])
-        if in_fp16 and isinstance(eps, float) and 0 < eps <= 2**-25 and not group.get("fused"):
-            warn_caller(
-                f"{type(optimizer).__name__}'s eps={eps:g} rounds to 0 in fp16, so without master weights a "
-                "small gradient makes its weight inf or NaN. Use master weights, or pass eps=1e-4."
-            )
-            return
+    if has_flat_shards(weights_of(params)):
+        raise ValueError(
+            "These parameters belong to FullyShardedDataParallel (FSDP1), whose shards look like whole "
+            "parameters, so the ranks would clip and skip steps differently. Shard the model with "
+            "torch.distributed.fsdp.fully_shard."
+        )
 
 
 def check_added_group(optimizer: Optimizer) -> None:
@@ -72,9 +58,8 @@ def check_added_group(optimizer: Optimizer) -> None:
 def check_weights(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:
     """Raise unless each weight that has a master, or is about to get one, can follow it."""
     spans = []
-    for index, param in enumerate(params):
-        weight = weight_of(param)
-        if weight is param and (not needs_master(param) or is_lazy(param)):
+    for index, (param, weight) in enumerate(zip(params, weights_of(params), strict=True)):
+        if weight is param and (param.dtype not in HALF_DTYPES or not param.requires_grad or is_lazy(param)):
             continue
         if weight.shape != param.shape or weight.dtype not in (*HALF_DTYPES, torch.float32):
             raise ValueError(
@@ -82,7 +67,7 @@ def check_weights(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) 
                 f"master of shape {tuple(param.shape)} cannot hold. Build the optimizer after resizing or "
                 "casting the model."
             )
-        values = local_shard(weight)
+        values = weight if type(weight) in PLAIN_TYPES else local_shard(weight)
         if values.layout == torch.strided and values.numel() and (start := values.data_ptr()):
             spans.append((start, start + (values.nbytes if values.is_contiguous() else 1), index))
     for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
@@ -96,19 +81,20 @@ def check_weights(params: Sequence[Tensor], names: Callable[[], Sequence[str]]) 
 
 def create_masters(optimizer: Optimizer, weights: Collection[Tensor]) -> None:
     """Put a new master in the place of each of these weights."""
-    masters = {}
+    pairs = []
     for weight in weights:
-        master = masters[id(weight)] = weight.detach().float().requires_grad_()
+        master = weight.detach().float().requires_grad_()
         vars(master).update(vars(weight))  # Some optimizers read options from attributes.
         link_master(master, weight)
-    substitution.substitute(optimizer, masters)
+        pairs.append((weight, master))
+    substitution.substitute(optimizer, pairs)
 
 
 def follow_devices(masters: Sequence[Tensor]) -> None:
     """Move the masters of a model that was moved."""
-    for master in masters:
-        if master.device != (device := weight_of(master).device):
-            master.data = master.data.to(device)
+    for master, weight in zip(masters, weights_of(masters), strict=True):
+        if master.device != weight.device:
+            master.data = master.data.to(weight.device)
 
 
 def sync_masters_from_weights(masters: Sequence[Tensor]) -> None:
@@ -117,19 +103,19 @@ def sync_masters_from_weights(masters: Sequence[Tensor]) -> None:
     Wherever a weight differs from its master rounded to the weight's dtype, the master takes the weight's
     value. The comparison is element by element.
     """
-    take_changes_(masters, [weight_of(master) for master in masters])
+    take_changes_(masters, weights_of(masters))
 
 
 def write_weights(masters: Sequence[Tensor]) -> None:
     """Round each master into its weight."""
-    copy_([weight_of(master) for master in masters], masters)
+    copy_(weights_of(masters), masters)
 
 
 def collect_gradients(masters: Sequence[Tensor]) -> None:
     """Set each master's gradient to an fp32 copy of its weight's. A frozen master gets none."""
     targets, sources = [], []
-    for master in masters:
-        grad = redistributed_grad(weight_of(master)) if master.requires_grad else None
+    for master, weight in zip(masters, weights_of(masters), strict=True):
+        grad = redistributed_grad(weight) if master.requires_grad else None
         if grad is None or grad.layout != torch.strided:
             master.grad = None if grad is None else grad.to(torch.float32, copy=True)
         else:

@@ -1,0 +1,1 @@
+"""`CompactAdamW`, which trains half weights without masters, and its stored state."""
