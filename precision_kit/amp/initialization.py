@@ -18,7 +18,8 @@ from precision_kit.amp.model import add_casts, cast_weights, is_initialized
 from precision_kit.amp.optimizer import ApexOptimizerState, check_optimizer
 from precision_kit.amp.options import Options, UsageError, choose_options, parse_dtype, parse_flag
 from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
-from precision_kit.amp.state import _amp_state
+from precision_kit.amp.state import Call, _amp_state
+from precision_kit.optim.masters.temporary import needs_fp32_state
 
 logger = logging.getLogger("precision_kit.amp")
 
@@ -66,7 +67,8 @@ def initialize(
 ) -> Any:
     """Set models and optimizers up for mixed precision, in place. Wrap a model in DDP afterwards.
 
-    A later call replaces the options and the loss scales of the whole process.
+    A later call replaces the options of the whole process. Each optimizer keeps the loss scales of its own
+    call, and `state_dict` has those of the last call that had an optimizer.
 
     Args:
         models: An fp32 module, or a list of them.
@@ -133,17 +135,23 @@ def initialize(
     for optimizer in optimizers:
         check_optimizer(optimizer, use_masters and dtype in HALF_DTYPES)
 
-    _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
-    _amp_state.verbosity = verbosity
+    _amp_state.opt_properties, _amp_state.verbosity = options, verbosity
+    if optimizers or not _amp_state.scalers_are_used:
+        _amp_state.loss_scalers, _amp_state.scalers_are_used = scalers, bool(optimizers)
     for model in models:
         if dtype is not None:
             cast_weights(model, dtype, bool(options.keep_batchnorm_fp32))
         add_casts(model, dtype, options.autocast_dtype, outputs)
     whole = models[0] if len(models) == 1 else nn.ModuleList(models)
     for optimizer in dict.fromkeys(optimizers):
-        if dtype not in (None, torch.float32) and not use_masters and optimizer.state:
+        if (
+            dtype not in (None, torch.float32)
+            and not use_masters
+            and optimizer.state
+            and not needs_fp32_state(optimizer)
+        ):
             optimizer.load_state_dict(optimizer.state_dict())  # This casts the state to the weights' dtype.
-        ApexOptimizerState(optimizer, _amp_state, whole, use_masters)
+        ApexOptimizerState(optimizer, Call(scalers), whole, use_masters)
     apply_registrations()
     if _amp_state.verbosity > 0:
         logger.info("amp runs with %s", options)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_kit._masters import weights_of
 from precision_kit._tensors import local_shard, outside_autocast, to_device
-from precision_kit.amp.no_sync import ran_under_no_sync, recent_wrappers
+from precision_kit.amp.no_sync import joined_wrappers, ran_under_no_sync
 from precision_kit.amp.optimizer import ApexOptimizerState, apex_state_of
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler
 from precision_kit.amp.state import _amp_state
-from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim.marks import marking_others
+from precision_kit.optim.guards.marks import share_a_buffer
+from precision_kit.optim.guards.other_optimizers import marking_others
+from precision_kit.optim.join import check_join
 
 
 def _assign_params(
@@ -31,11 +33,11 @@ def _assign_params(
                 "amp.scale_loss blocks for one optimizer cannot be nested. Run one after the other, or add "
                 "the losses up."
             )
-        state.check_join(recent_wrappers())
         params = state.params()
+        check_join(state.engine.optimizer, joined_wrappers(weights_of(params)))
         parts[state] = [param for param in params if id(param) not in seen]
         seen.update(map(id, params))
-        weights += map(weight_of, params)
+        weights += weights_of(params)
     delay = ran_under_no_sync(weights) or delay
     if delay and len(parts) > 1 and len(set(map(id, weights))) < len(weights):
         raise UsageError(
@@ -62,17 +64,23 @@ def scaled_block(
     scaled = loss.to(torch.promote_types(loss.dtype, torch.float32))
     if scale is not None:
         scaled = scaled * to_device(scale, loss.device)
-    for state in parts:  # All before any opens, since opening drops the gradient of a shared weight.
-        state.accumulation.follow_model()
+    for state, params in parts.items():
+        state.accumulation.prepare(params)
     try:
         with contextlib.ExitStack() as stack:
+            others: list[Tensor] = []
             if scale is not None:
-                engine, listed = states[0].engine, [param for params in parts.values() for param in params]
-                stack.enter_context(marking_others(engine.optimizer, engine.model, listed))
+                own = {key for state in parts for key in state.engine.passes.leaves}
+                others = stack.enter_context(marking_others(scaled.grad_fn, states[0].engine.model, own))
             for state, params in parts.items():
                 state.accumulation.open(params, scale, delay)
-                stack.enter_context(state.engine.backward_pass(params, first=False))
+                passes = state.engine.passes
+                stack.enter_context(passes.running(passes.summing(weights_of(params), first=False)))
             yield scaled
+        for state, params in parts.items():
+            state.accumulation.raise_if_wrong()
+            beside = [*others, *(w for each in parts if each is not state for w in weights_of(parts[each]))]
+            state.accumulation.shares_buffer |= share_a_buffer(weights_of(params), beside)
     except BaseException:
         for state, params in parts.items():
             state.accumulation.abandon(params)
@@ -121,7 +129,7 @@ def scale_loss(
 
     Raises:
         RuntimeError: If an optimizer did not go through `initialize`, `loss_id` is out of range, or another
-            block is open for the same optimizer.
+            block is open for the same optimizer, or gradients from a pass outside any block would be lost.
     """
     enabled = _amp_state.options_for("scale_loss").enabled
     optimizers = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
@@ -135,11 +143,15 @@ def scale_loss(
             f"amp.scale_loss takes optimizers that went through amp.initialize, got {names}. Write "
             "model, optimizer = amp.initialize(model, optimizer), and amp.scale_loss(loss, optimizer)."
         )
-    scalers = _amp_state.loss_scalers
+    # Optimizers from different calls of `initialize` take the scales of one that scales.
+    scalers = next((state for state in states if state.is_scaling), states[0]).loss_scalers
+    if isinstance(loss_id, numbers.Integral) and loss_id >= len(scalers):
+        scalers = max((state.loss_scalers for state in states), key=len)
+        scalers = scalers if loss_id < len(scalers) else _amp_state.loss_scalers
     if not isinstance(loss_id, numbers.Integral) or not 0 <= loss_id < len(scalers):
         raise UsageError(
             f"loss_id={loss_id!r} is not between 0 and {len(scalers) - 1}: pass amp.initialize a larger "
-            "num_losses, in its last call."
+            "num_losses."
         )
     with scaled_block(loss, states, scalers[loss_id], delay_unscale, not delay_overflow_check) as scaled:
         yield scaled

@@ -1,47 +1,95 @@
 """The state dict of a model whose weights `initialize` has cast."""
 
+import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from precision_kit._tensors import HALF_DTYPES
-from precision_kit._torch_private import version_of
-from precision_kit._warnings import warn_caller
+from precision_kit._tensors import HALF_DTYPES, take_changes_
+from precision_kit._torch_private import map_tensors, versions_of, without_subclass_overrides
 
-# For each model: empty tensors that share the version counters of the copies it last gave out.
-_given_out: "weakref.WeakKeyDictionary[nn.Module, list[tuple[Tensor, int]]]" = weakref.WeakKeyDictionary()
+# For each model, by key: the fp32 values that were last written through its state dict. A moving average
+# takes steps that are too small for half precision, so the next state dict starts from these.
+_written: "weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]]" = weakref.WeakKeyDictionary()
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
-def _watch(copy: Tensor) -> tuple[Tensor, int]:
-    probe = copy.detach()
-    probe.data = copy.new_empty(0)
-    return probe, version_of(probe)
+class WideCopy(Tensor):
+    """An fp32 copy of a model's half tensor, or a view of one. A write to it is rounded into the model.
+
+    So the state dict is fp32, as apex's was, and can still be written to, as torch's can. Results, copies
+    and pickles are plain tensors.
+    """
+
+    _write_back: Callable[[], None]
+
+    @classmethod
+    def _of(cls, values: Tensor, write_back: Callable[[], None]) -> Tensor:
+        copy = values.as_subclass(cls)
+        copy._write_back = write_back
+        return copy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        copies: list[WideCopy] = []
+        map_tensors(cls, copies.append, (args, kwargs))
+        name = getattr(func, "__name__", "")
+        # Not every foreach kernel counts its writes.
+        targets = set(map(id, args[0])) if name.startswith("_foreach") and name.endswith("_") else ()
+        with without_subclass_overrides():
+            before = versions_of(copies)
+            result = func(*args, **(kwargs or {}))
+            for copy, old, new in zip(copies, before, versions_of(copies), strict=True):
+                if old != new or id(copy) in targets:
+                    copy._write_back()
+            dense = copies and type(result) is Tensor and result.layout == torch.strided
+            if dense and result.untyped_storage() is copies[0].untyped_storage():
+                return cls._of(result, copies[0]._write_back)
+        return result
+
+    def _plain(self) -> Tensor:
+        with without_subclass_overrides():
+            return self.detach()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._plain().clone()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+
+@torch.no_grad()
+def _write_back(source: Tensor, values: Tensor, written: dict[str, Tensor], key: str) -> None:
+    source.copy_(values)
+    written[key] = values
 
 
 def widen_state(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """A state-dict hook that gives fp32 copies of half tensors, as apex did, except under `keep_vars=True`.
-
-    A moving average that writes into these copies, as timm's does, never changes the model. The next call
-    warns of that.
-    """
-    if any(version_of(probe) != version for probe, version in _given_out.pop(model, ())):
-        warn_caller(
-            "This half model's state_dict() holds fp32 copies, so writing into them did not change the "
-            "model. Use load_state_dict, and copy a model for a moving average before amp.initialize."
-        )
+    """A state-dict hook that gives fp32 copies of half tensors, as apex did, unless `keep_vars=True`."""
     own = set(map(id, itertools.chain(model.parameters(), model.buffers())))
-    copies = []
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    written = {} if traced else _written.setdefault(model, {})
     for key, value in state.items():
-        if key.startswith(prefix) and isinstance(value, Tensor) and id(value) not in own:
-            state[key] = copy = widen(value)
-            if copy is not value and type(copy) is Tensor and not copy.is_sparse and not copy.is_inference():
-                copies.append(copy)
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
-        _given_out[model] = list(map(_watch, copies))
+        if not key.startswith(prefix) or not isinstance(value, Tensor) or id(value) in own:
+            continue
+        if traced or value.dtype not in HALF_DTYPES or type(value) is not Tensor or value.is_sparse:
+            state[key] = widen(value)
+            continue
+        name = key.removeprefix(prefix)
+        with torch.inference_mode(False):  # An inference tensor does not count its writes.
+            last = written.get(name)
+            if last is not None and (last.shape, last.device) == (value.shape, value.device):
+                take_changes_([values := last.clone()], [value])
+            else:
+                values = value.float()
+            state[key] = WideCopy._of(values, functools.partial(_write_back, value, values, written, name))

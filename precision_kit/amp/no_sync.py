@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from precision_kit._torch_private import running_ddp
+from precision_kit._torch_private import join_config, running_ddp
 
 # For each wrapper that ran since the last `scale_loss`: whether any of those passes will be averaged.
 _will_average: "weakref.WeakKeyDictionary[DistributedDataParallel, bool]" = weakref.WeakKeyDictionary()
@@ -25,9 +25,10 @@ def note_forward() -> None:
             _will_average[wrapper] = _will_average.get(wrapper, False) or wrapper.require_backward_grad_sync
 
 
-def recent_wrappers() -> list[DistributedDataParallel]:
-    """Those that have run since the last `ran_under_no_sync`."""
-    return list(_will_average)
+def joined_wrappers(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
+    """Those under a `Join` that hold any of these weights, and have run since `ran_under_no_sync`."""
+    ids = set(map(id, weights))
+    return [w for w in _will_average if join_config(w) and not ids.isdisjoint(map(id, w.parameters()))]
 
 
 def ran_under_no_sync(weights: Iterable[Tensor]) -> bool:

@@ -10,20 +10,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._tensors import copy_, outside_autocast, to_device
-from precision_kit._warnings import warn_caller
+from precision_kit._masters import masters_among, optimizer_params, weight_of, weights_of
+from precision_kit._tensors import copy_, gradients_of, outside_autocast, to_device
 from precision_kit.amp.functions import disable_casts
 from precision_kit.amp.gradients import UnscalePerBlock
 from precision_kit.amp.options import UsageError
 from precision_kit.amp.scalers import Scaler, from_native
 from precision_kit.amp.weights import MasterEditTracker
 from precision_kit.clipping.layout import plan_overflow_layout
-from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim import AmpOptimizer, masters
-from precision_kit.optim.engine import StepEngine, evaluates_once
-from precision_kit.optim.interception import extra_methods, intercept
-from precision_kit.optim.join import CatchUp, check_join
-from precision_kit.optim.substitution import check_replaceable
+from precision_kit.clipping.total import measure_gradients
+from precision_kit.optim import AmpOptimizer
+from precision_kit.optim.engine import StepEngine, evaluates_once, refuse_inside_backward, split_closure
+from precision_kit.optim.guards import marks
+from precision_kit.optim.guards.interception import intercept, moving_methods
+from precision_kit.optim.guards.refusals import FAILED_STEP
+from precision_kit.optim.join import CatchUp
+from precision_kit.optim.masters import copies
+from precision_kit.optim.masters.substitution import check_replaceable
+from precision_kit.optim.table import Table
 
 logger = logging.getLogger("precision_kit.amp")
 
@@ -49,7 +53,7 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"master_params takes one optimizer, got {type(optimizer).__name__}.")
     if (state := apex_state_of(optimizer)) is None:
-        return iter(masters.optimizer_params(optimizer))
+        return iter(optimizer_params(optimizer))
     params = state.params()
     state.master_edits.sync_if_weights_changed()
     return iter(params)
@@ -63,10 +67,10 @@ def check_optimizer(optimizer: Any, use_masters: bool) -> None:
         )
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
-    masters.check_listed_once(masters.optimizer_params(optimizer))
+    copies.check_params(optimizer_params(optimizer))
     if use_masters:
-        check_replaceable(optimizer, masters.optimizer_params(optimizer))
-        if any(map(nn.parameter.is_lazy, masters.optimizer_params(optimizer))):
+        check_replaceable(optimizer, optimizer_params(optimizer))
+        if any(map(nn.parameter.is_lazy, optimizer_params(optimizer))):
             raise UsageError(
                 "A lazy layer's parameters have no shape yet, so they cannot get fp32 masters. Run one "
                 "batch through the model first."
@@ -87,18 +91,18 @@ class ApexOptimizerState:
     """
 
     def __init__(self, optimizer: Optimizer, owner: Any, model: nn.Module | None, use_masters: bool) -> None:
-        self.engine, self._owner = StepEngine(optimizer, model, use_masters), owner
-        self.accumulation, self.master_edits = UnscalePerBlock(self.engine.sums), MasterEditTracker()
+        self.engine, self._owner = StepEngine(optimizer, model, use_masters, spare_compact=False), owner
+        self.accumulation, self.master_edits = UnscalePerBlock(self.engine), MasterEditTracker()
         self.overflowed: Tensor | None = None
-        self._scaled_by = owner.loss_scalers if self._is_scaling() else None
         self.params()
         for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
             intercept(optimizer, name, getattr(self, f"_on_{name}"), keep=True)
-        for name in extra_methods(optimizer):
+        for name in moving_methods(optimizer):
             intercept(optimizer, name, self._on_other_method, keep=True)
+        for nested in self.engine.nested:
+            intercept(nested, "step", self._on_nested_step, keep=True)
         # A well-known recipe for resuming apex at O2 calls the second, and sets an attribute on the first.
         vars(optimizer).update(_amp_stash=self, _lazy_init_maybe_master_weights=self.params)
-        self._warned_of_join = False
         if not hasattr(optimizer, "join_hook"):
             vars(optimizer)["join_hook"] = self._join_hook
 
@@ -106,21 +110,21 @@ class ApexOptimizerState:
         """Lets `Join([model, optimizer])` take the optimizer. It reads the two attributes after this call."""
         params = self.params()
         vars(self.engine.optimizer).update(join_device=params[0].device, join_process_group=dist.group.WORLD)
-        return CatchUp(self.engine, plan_overflow_layout(params), self._owner.loss_scalers, dist.group.WORLD)
+        return CatchUp(self.engine, plan_overflow_layout(params), self.loss_scalers, dist.group.WORLD)
 
-    def check_join(self, wrappers: Sequence[nn.Module]) -> None:
-        """Warn once if one of these DDP models is under a `Join` that lacks the optimizer."""
-        engine, scalers = self.engine, self._owner.loss_scalers
-        for wrapper in wrappers:
-            self._warned_of_join = self._warned_of_join or check_join(
-                engine.optimizer, wrapper, engine, scalers
-            )
+    @property
+    def loss_scalers(self) -> list[Scaler]:
+        return self._owner.loss_scalers
+
+    @property
+    def is_scaling(self) -> bool:
+        return not all(scaler.is_one for scaler in self.loss_scalers)
 
     def params(self) -> list[Tensor]:
         """The optimizer's parameters, with masters for any that were added or unfrozen meanwhile."""
-        params = self.engine.params()
-        self.master_edits.track(masters.masters_among(params))
-        return params
+        table = self.engine.table()
+        self.master_edits.track(table.masters)
+        return table.params
 
     def note_block(self, overflowed: Tensor, norms: Tensor, loss: Tensor, scale: Tensor | None) -> None:
         self.engine.skips.note(overflowed, norms, [loss], scale)
@@ -128,35 +132,19 @@ class ApexOptimizerState:
             overflowed = overflowed | to_device(self.overflowed, norms.device)
         self.overflowed = overflowed
 
-    def _is_scaling(self) -> bool:
-        return not all(scaler.is_one for scaler in self._owner.loss_scalers)
-
+    @outside_autocast()
     def _check_gradients(self) -> None:
-        scaling = self._is_scaling()
-        if not scaling and self._scaled_by not in (None, self._owner.loss_scalers):
-            self._scaled_by = None
-            warn_caller(
-                "A later amp.initialize turned loss scaling off for this optimizer too, so its small "
-                "gradients may vanish. The last call sets the scales of the whole process: make this "
-                "optimizer's call the last, or give the other one loss_scale='dynamic'."
-            )
-        self.accumulation.check_before_step(self.params(), scaling)
+        """Raise if the gradients are wrong, and look for an overflow in any that no block has seen."""
+        accumulation, params = self.accumulation, self.params()
+        accumulation.check_before_step(params, self.is_scaling)
+        if accumulation.unchecked or not accumulation.has_run:
+            total, norms = measure_gradients(params, plan_overflow_layout(params), 2.0, params[0].device)
+            self.note_block(~total.isfinite(), norms, torch.zeros_like(total), None)
 
     def _skip_flag(self) -> Tensor:
-        device = masters.optimizer_params(self.engine.optimizer)[0].device
         if self.overflowed is None:
-            return torch.zeros((), dtype=torch.bool, device=device)
-        return to_device(self.overflowed, device)
-
-    @outside_autocast()
-    def _read_flags(self) -> bool:
-        """Copy edited masters into their weights, and return whether to skip. This reads the device once."""
-        skipped = self._skip_flag()
-        *edited, overflowed = torch.cat(
-            [to_device(self.master_edits.edited(), skipped.device), skipped[None]]
-        ).tolist()
-        self.master_edits.write_edited_masters(edited)
-        return overflowed
+            return torch.zeros((), dtype=torch.bool, device=self.engine.device)
+        return to_device(self.overflowed, self.engine.device)
 
     def _evaluate(self, closure: Callable[[], Any]) -> tuple[Any, bool]:
         with torch.enable_grad():
@@ -164,35 +152,57 @@ class ApexOptimizerState:
         self._check_gradients()
         return loss, not self.overflowed
 
-    def _on_step(
-        self, optimizer: Optimizer, _: Method, closure: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _on_step(self, optimizer: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
+        refuse_inside_backward(optimizer, "step")
         engine, result = self.engine, None
-        if callable(closure) and evaluates_once(optimizer):
+        closure, rest, kwargs = split_closure(args, kwargs)
+        if closure is not None and evaluates_once(optimizer):
             with torch.enable_grad():
                 result, closure = closure(), None
-        self._check_gradients()
-        skipped = self._read_flags()
-        if skipped:
-            masters.sync_masters_from_weights(self.master_edits.masters)
-        elif callable(closure):
-            result = engine.update_with_closure(functools.partial(self._evaluate, closure), *args, **kwargs)
+        if closure is None and engine.methods.may_be_midway:
+            return self._call("step", functools.partial(own, *rest, **kwargs))
+        if closure is None or self.accumulation.has_run or self.accumulation.is_scaled:
+            self._check_gradients()
+        self.master_edits.write_edited_masters()
+        if skipped := bool(self.overflowed):
+            copies.sync_masters_from_weights(self.master_edits.masters)
+        elif closure is not None:
+            evaluate = functools.partial(self._evaluate, closure)
+            result = engine.update_with_closure(evaluate, True, lambda ours: own(ours, *rest, **kwargs))
             skipped = bool(self.overflowed)
         else:
-            args = (closure, *args) if args or closure is not None else ()  # Some take a metric first.
-            flag = self._skip_flag()
-            with disable_casts():
-                returned = engine.update(engine.plan(flag.device, True, *args, **kwargs), None, flag)
+            returned = self._update(rest, kwargs)
             result = returned if result is None else result
-        self._finish_step(skipped)
+        self.finish(skipped)
         return result
 
+    def _update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        table = Table.of(self.engine.optimizer)
+        plan = self.engine.plan(table, True, args, kwargs)
+        try:
+            with disable_casts():
+                return self.engine.update(plan, None, self._skip_flag())
+        except BaseException:
+            if any(job.changed for _, job in plan):
+                self.accumulation.suspects.add(FAILED_STEP, table.weights)
+            raise
+
+    # With `finish`, the next two are the `Policy` for a method other than `step`.
+
+    def prepare(self) -> bool:
+        refuse_inside_backward(self.engine.optimizer, "step")
+        self._check_gradients()
+        return not self.overflowed
+
+    def put_back(self) -> None:
+        pass
+
     @outside_autocast()
-    def _finish_step(self, skipped: bool) -> None:
-        self.engine.skips.count(self._skip_flag())
+    def finish(self, skipped: bool) -> None:
+        self.engine.skips.count(torch.full((), skipped, device=self.engine.device))
         self.overflowed = None
         self.master_edits.accept_values()
-        self.accumulation.finish_step(masters.optimizer_params(self.engine.optimizer))
+        self.accumulation.finish_step(optimizer_params(self.engine.optimizer))
         if skipped and self._owner.verbosity > 0:
             scales = ", ".join(f"{scaler.loss_scale():g}" for scaler in self._owner.loss_scalers)
             logger.warning("Gradient overflow. Skipping this step; the loss scale is now %s.", scales)
@@ -201,13 +211,24 @@ class ApexOptimizerState:
     def _on_zero_grad(self, optimizer: Optimizer, own: Method, *args: Any, **kwargs: Any) -> None:
         self.engine.zero_grad(optimizer, own, *args, **kwargs)
         self.accumulation.clear()
+        marks.unmark(gradients_of(weights_of(optimizer_params(optimizer))))
+
+    def _on_nested_step(self, nested: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
+        self.engine.check_whole(nested)
+        return self._call(f"{type(nested).__name__}.step", functools.partial(own, *args, **kwargs))
 
     def _on_other_method(self, _: Optimizer, own: Method, *args: Any, **kwargs: Any) -> Any:
-        if masters.masters_among(self.params()):
-            self._read_flags()
-        result = self.engine.call_method(own, *args, **kwargs)
-        self.master_edits.accept_values()
-        return result
+        return self._call(own.__name__, functools.partial(own, *args, **kwargs))
+
+    def _call(self, name: str, method: Callable[[], Any]) -> Any:
+        self.params()
+        self.master_edits.write_edited_masters()
+        table = Table.of(self.engine.optimizer)
+        idle = not gradients_of((*table.weights, *table.masters))
+        try:
+            return self.engine.call_method(name, method, table, None if idle else self)
+        finally:
+            self.master_edits.accept_values()
 
     def _on_add_param_group(self, _: Optimizer, __: Method, param_group: dict[str, Any]) -> None:
         self.engine.add_param_group(param_group)
@@ -247,6 +268,6 @@ class ApexOptimizerState:
         for scaler, state in scalers:
             scaler.load_state_dict(state)
         saved, params = amp["master_weights"] if amp else {}, self.params()
-        unsaved = masters.masters_among([param for index, param in enumerate(params) if index not in saved])
+        unsaved = masters_among([param for index, param in enumerate(params) if index not in saved])
         copy_(unsaved, [weight_of(master) for master in unsaved])
         self.master_edits.accept_values()

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.options import Options, UsageError
@@ -15,6 +15,7 @@ class AmpState:
     def __init__(self) -> None:
         self.opt_properties: Options | None = None
         self.loss_scalers: list[Scaler] = []
+        self.scalers_are_used = False  # Whether the call that made them had an optimizer.
         self.verbosity = 1
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
@@ -32,6 +33,16 @@ class AmpState:
 _amp_state = AmpState()
 
 
+class Call(NamedTuple):
+    """What the optimizers of one call of `initialize` keep of it."""
+
+    loss_scalers: list[Scaler]
+
+    @property
+    def verbosity(self) -> int:
+        return _amp_state.verbosity
+
+
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """Collect the state of the loss scales, to save beside those of the model and the optimizer.
 
@@ -46,7 +57,8 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
         RuntimeError: If `initialize` has not been called.
 
     Example:
-        >>> model = pk.amp.initialize(nn.Linear(4, 1), opt_level="O1")
+        >>> model = nn.Linear(4, 1)
+        >>> model, optimizer = pk.amp.initialize(model, torch.optim.SGD(model.parameters()))
         >>> pk.amp.state_dict()["loss_scaler0"]
         {'loss_scale': 65536.0, 'unskipped': 0}
     """

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from precision_kit._checks import check_number
+from precision_kit._masters import optimizer_params
 from precision_kit._tensors import copy_, to_device
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.larc import params_with_gradients
@@ -25,9 +26,8 @@ from precision_kit.compat.optimizer_steps import (
     complete_groups,
     evaluate,
     params_to_clip,
-    updating_in_fp32,
 )
-from precision_kit.optim.masters import optimizer_params
+from precision_kit.optim.masters.temporary import updating_in_fp32
 
 Group = dict[str, Any]
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_kit._masters import masters_among, optimizer_params
 from precision_kit.amp.larc import without_larc
 from precision_kit.amp.loss import scaled_block
 from precision_kit.amp.optimizer import ApexOptimizerState, apex_state_of, check_optimizer
 from precision_kit.amp.scalers import Scaler, dynamic_loss_scaler
 from precision_kit.clipping import clip_grad_norm_
 from precision_kit.compat import pickled
-from precision_kit.optim.masters import masters_among, optimizer_params
 from precision_kit.optim.scaler import check_scale
 
 
@@ -68,11 +68,16 @@ class FP16_Optimizer:
     def _attach(self, owner: SimpleNamespace) -> None:
         self._amp_stash = ApexOptimizerState(without_larc(self.optimizer), owner, None, use_masters=True)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_amp_stash": SimpleNamespace(_owner=self._amp_stash._owner)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copied or unpickled optimizer has its own `step` back, which would never update the model."""
         vars(self).update(state)
-        if apex_state_of(without_larc(self.optimizer)) is None:  # A shallow copy shares the optimizer.
+        if (shared := apex_state_of(without_larc(self.optimizer))) is None:
             self._attach(self._amp_stash._owner)
+        else:  # A shallow copy shares the optimizer.
+            self._amp_stash = shared
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_kit.clipping.parameters import weight_of
+from precision_kit._masters import weight_of
 from precision_kit.compat import fp16_optimizer
 
 

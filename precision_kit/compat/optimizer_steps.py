@@ -1,16 +1,14 @@
 """Parts of a step, and of loading a state, that the stand-ins for apex's optimizers share."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_kit._tensors import HALF_DTYPES, copy_
-from precision_kit.clipping.parameters import link_master, weight_of
-from precision_kit.optim.masters import optimizer_params
+from precision_kit._masters import optimizer_params, weight_of
+from precision_kit.optim.masters.temporary import in_fp32
 
 
 def complete_groups(defaults: dict[str, Any], state: dict[str, Any]) -> None:
@@ -32,40 +30,6 @@ def params_to_clip(params: Iterable[Tensor]) -> list[Tensor]:
     Other parameters without a gradient stay, so that a rank whose experts got none still joins the sum.
     """
     return [param for param in params if param.grad is not None or weight_of(param).grad is None]
-
-
-def _replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(param, param) for param in group["params"]]
-    for old, new in replacements.items():
-        if old in optimizer.state:
-            optimizer.state[new] = optimizer.state.pop(old)
-
-
-@contextlib.contextmanager
-def in_fp32(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-    """Put an fp32 copy in each half parameter's place, since torch gives the moments the same dtype.
-
-    In fp16 the second moment of a gradient of 1e-3 is 0, and the update is then divided by `eps` alone.
-    """
-    copies = {param: param.detach().float() for param in params if param.dtype in HALF_DTYPES}
-    for param, copy in copies.items():
-        link_master(copy, param)  # So that an expert's copy counts as an expert.
-    _replace_params(optimizer, copies)
-    try:
-        yield copies
-    finally:
-        _replace_params(optimizer, {copy: param for param, copy in copies.items()})
-
-
-@contextlib.contextmanager
-def updating_in_fp32(optimizer: Optimizer) -> Iterator[None]:
-    """Let the block update fp32 copies of the half parameters that have gradients, and round them back."""
-    with in_fp32(optimizer, (p for p in optimizer_params(optimizer) if p.grad is not None)) as copies:
-        for param, copy in copies.items():
-            copy.grad = torch.empty_like(copy).copy_(cast(Tensor, param.grad).detach())
-        yield
-        copy_(list(copies), list(copies.values()))
 
 
 class ApexZeroGrad(Optimizer):

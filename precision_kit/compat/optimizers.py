@@ -17,8 +17,8 @@ from precision_kit.compat.optimizer_steps import (
     complete_groups,
     evaluate,
     params_to_clip,
-    updating_in_fp32,
 )
+from precision_kit.optim.masters.temporary import updating_in_fp32
 
 # What apex had when it was built without its extensions. Scripts import it, and seldom call it.
 multi_tensor_applier = SimpleNamespace(available=False)

@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import math
 
+import pytest
 from torch.nn.parallel import DistributedDataParallel
 
 import precision_kit as pk
@@ -38,6 +39,7 @@ def on_each_rank(device):
     return {case: accumulate(device, *case) for case in cases} | {("O2", "expert"): expert_overflow(device)}
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_one_process():
     for results in run_ranks(2, on_each_rank):
         assert results.pop(("O2", "expert")) == (1, 32768)

@@ -80,6 +80,7 @@ def test_registration_before_and_after_initialize():
         amp.half_function(True)
 
 
+@pytest.mark.slow
 def test_a_decorated_method_compiles():
     class Exact(nn.Linear):
         @amp.float_function

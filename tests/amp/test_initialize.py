@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 import precision_kit as pk
 from precision_kit import AmpOptimizer, amp
 from precision_kit.amp.model import _device_type
-from tests.amp.toys import LEVELS, backward, batch, masters, network, one_weight, scale, train
+from tests.amp.toys import LEVELS, Weight, backward, batch, masters, network, one_weight, scale, train
 from tests.helpers import relative_error
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -241,12 +241,14 @@ def test_data_parallel(level):
     torch.testing.assert_close(wrapped(batch(0, "cuda")), model(batch(0, "cuda")), atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_compiles_as_one_graph(level):
     model, x = amp.initialize(network(), opt_level=level), batch(0)
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_exports(level):
     model, x = amp.initialize(network(), opt_level=level).eval(), batch(0)
@@ -308,16 +310,30 @@ def test_a_model_halved_for_export_at_o1_is_saved_in_half():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_moving_average_through_the_state_dict_of_a_half_model_warns(device):
-    model = amp.initialize(network(device), opt_level="O2")
-    average = copy.deepcopy(model)
-    with torch.inference_mode():
-        average.state_dict()
-    for ours, theirs in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        ours.copy_(theirs)
-    model.load_state_dict(model.state_dict())
-    with pytest.warns(UserWarning, match="before amp.initialize"):
-        average.state_dict()
+@pytest.mark.parametrize("name", ["ModelEma", "ModelEmaV2", "ModelEmaV3"])
+def test_timms_moving_averages_follow_a_half_model_in_fp32(device, name):
+    model = amp.initialize(Weight().to(device), opt_level="O2")
+    average = getattr(pytest.importorskip("timm.utils"), name)(model, decay=0.9999)
+    nn.init.constant_(model.weight, 2.0)
+    for _ in range(100):  # Each of these steps is too small for fp16.
+        average.update(model)
+    module = average.ema if name == "ModelEma" else average.module
+    assert module.state_dict()["weight"].item() == pytest.approx(2 - 0.9999**100, abs=1e-5)
+    assert module.weight.item() == pytest.approx(2 - 0.9999**100, abs=2**-11)
+
+
+def test_writes_into_the_state_dict_reach_a_half_model_and_its_files_stay_plain(tmp_path):
+    model = amp.initialize(nn.Linear(2, 2), opt_level="O2")
+    state = model.state_dict()
+    state["weight"].data.fill_(3)
+    state["weight"][0].zero_()
+    (state["weight"] * 1).fill_(7)
+    copy.deepcopy(state)["weight"].fill_(7)
+    assert model.weight.tolist() == [[0, 0], [3, 3]]
+    model.weight.data[1, 1] = 5
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    stored = torch.load(tmp_path / "model.pt", weights_only=True)["weight"]
+    assert (type(stored), stored.dtype, stored.tolist()) == (torch.Tensor, FP32, [[0, 0], [3, 5]])
 
 
 def test_o1_refuses_the_half_weights_that_o2_left():
@@ -333,12 +349,40 @@ def test_lazy_layers_are_refused_before_any_change():
     assert model.weight.dtype == FP32 and amp._amp_state.opt_properties is None
 
 
-def test_a_later_call_that_turns_scaling_off_warns():
+@pytest.mark.parametrize("with_optimizer", [False, True])
+@pytest.mark.parametrize("options", [{"opt_level": "O3"}, {"opt_level": "O1", "loss_scale": 2}])
+def test_a_later_call_leaves_an_optimizer_its_loss_scale(with_optimizer, options):
     model, optimizer = one_weight("O2")
-    amp.initialize(network(), opt_level="O3")
-    backward(model(0.25), optimizer)
-    with pytest.warns(UserWarning, match="turned loss scaling off"):
-        optimizer.step()
+    teacher = network()
+    amp.initialize(teacher, sgd(teacher) if with_optimizer else None, **options)
+    backward(model(2.0**-26), optimizer)
+    assert next(amp.master_params(optimizer)).grad.item() == 2.0**-26
+    assert with_optimizer or amp.state_dict() == {"loss_scaler0": {"loss_scale": 65536.0, "unskipped": 1}}
+
+
+@pytest.mark.parametrize("interface", ["amp", "native"])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad])
+def test_an_eps_that_vanishes_in_fp16_does_not_ruin_weights_without_masters(device, kind, interface):
+    def build():
+        model = Weight().to(device)
+        if interface == "amp":
+            return amp.initialize(model, kind(model.parameters(), 2.0**-6), opt_level="O3")
+        inner = kind(model.half().parameters(), 2.0**-6)
+        return model, pk.AmpOptimizer(inner, master_weights=False, loss_scale=8)
+
+    (model, optimizer), exact = build(), Weight().double()
+    reference = kind(exact.parameters(), 2.0**-6)
+    for gradient in (0.0, 2.0**-13, 0.0, 2.0**-13):
+        backward(model(gradient), optimizer) if interface == "amp" else optimizer.backward(model(gradient))
+        exact(gradient).backward()
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+        states = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        model, optimizer = build()
+        model.load_state_dict(states[0])
+        optimizer.load_state_dict(states[1])
+    assert exact.weight.item() < 0.98 and model.weight.item() == pytest.approx(exact.weight.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"cast_model_type": BF16}, {"opt_level": "O2"}])

@@ -29,6 +29,7 @@ def warm_up(model, optimizer, **options):
     train(model, optimizer, range(3), 1e-4, **options)  # Adam's second moments are below fp16's range.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_resume_is_exact_in_any_order(device, level):
     model, optimizer = build(level, device)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import itertools
 import math
@@ -20,6 +21,7 @@ def gradient(optimizer):
     return next(amp.master_params(optimizer)).grad.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("loss_scale", [None, 100.0])
 def test_any_mix_of_delays_and_loss_ids_sums(device, level, loss_scale):
@@ -86,6 +88,7 @@ def test_delay_overflow_check_only_unscales():
     assert gradient(optimizer) == 0.25 and amp.state_dict()["loss_scaler0"]["unskipped"] == 0
 
 
+@pytest.mark.slow
 def test_endless_nan_stops_training_with_the_weights_intact():
     model, optimizer = one_weight("O2", verbosity=0)
     with pytest.raises(pk.NonFiniteGradientsError, match=r"not finite in weight\. The loss itself"):
@@ -106,6 +109,7 @@ def test_batch_norm_statistics_survive_an_overflow(device):
     assert torch.equal(model[1].running_mean, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["O0", "O1", "O2"])
 def test_two_models_two_optimizers_three_losses(device, level):
     def losses(a, b, x):
@@ -323,19 +327,68 @@ def test_a_backward_pass_outside_scale_loss(level):
     model, optimizer = one_weight(level)
     optimizer.step()
     model(0.25).backward()
-    expectation = pytest.raises(RuntimeError) if level == "O2" else pytest.warns(UserWarning)
-    with expectation as caught:
+    with pytest.raises(RuntimeError, match=r"inside amp\.scale_loss"):
         optimizer.step()
-    assert "inside amp.scale_loss" in str(caught.value if level == "O2" else caught[0].message)
+    assert model.weight.item() == 1
 
 
-def test_clipping_the_model_at_o2_warns():
+@pytest.mark.parametrize("plain_first", [False, True])
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_plain_pass_beside_a_block_is_added_and_checked_or_refused(level, plain_first):
+    model, optimizer = one_weight(level, verbosity=0)
+    for gradient in (math.inf, 0.25):
+        passes = [lambda: backward(model(0.25), optimizer), model(gradient).backward]
+        with (
+            pytest.raises(RuntimeError, match="would be lost") if level == "O2" else contextlib.nullcontext()
+        ):
+            for run in passes[::-1] if plain_first else passes:
+                run()
+            optimizer.step()
+        model.zero_grad()
+    assert model.weight.item() == (1 if level == "O2" else 0.5)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_from_another_optimizers_block_are_refused_until_cleared(level, set_to_none):
+    a, b = Weight(), Weight()
+    first, second = (torch.optim.SGD(model.parameters(), 1.0) for model in (a, b))
+    amp.initialize([a, b], [first, second], opt_level=level)
+    backward(a(0.25) + b(0.25), first)
+    for call in (second.step, lambda: backward(b(0.25), second)):
+        with pytest.raises(RuntimeError, match="took no part"):
+            call()
+    backward(a(0.25) + b(0.25), first)
+    b.zero_grad(set_to_none)
+    backward(b(0.25), second)
+    second.step()
+    assert b.weight.item() == 0.75
+
+
+def test_clipping_the_model_at_o2_is_refused():
     model, optimizer = one_weight("O2")
     backward(model(0.25), optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.warns(UserWarning, match=r"amp\.master_params"):
-        optimizer.step()
-    assert model.weight.item() == 0.75
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"amp\.master_params"):
+            optimizer.step()
+    model.zero_grad()
+    backward(model(0.125), optimizer)
+    optimizer.step()
+    assert model.weight.item() == 0.875
+
+
+def test_edits_of_masters_and_weights_are_told_apart_element_by_element(device):
+    model = nn.ParameterDict({"w": torch.tensor([1.0, 2.0, 3.0], device=device)})
+    _, optimizer = amp.initialize(
+        model, torch.optim.SGD(model.parameters(), 1.0), opt_level="O2", loss_scale=1
+    )
+    (master,) = amp.master_params(optimizer)
+    master.data[:2] = master.data[:2].flip(0)
+    model.w.data[2] = -3
+    backward(model.w.sum(), optimizer)
+    optimizer.step()
+    assert model.w.tolist() == [1, 0, -4]
 
 
 def test_the_script_s_own_autocast_round_the_loop(device):

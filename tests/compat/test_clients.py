@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from tests.helpers import run_python
@@ -56,11 +57,13 @@ print(json.dumps(collections.Counter(event.name for event in profiler.events()))
 """
 
 
+@pytest.mark.slow
 def test_timm_apex_scaler(tmp_path):
     (tmp_path / "train.py").write_text(TIMM)
     run_python("-m", "precision_kit", "run", tmp_path / "train.py")
 
 
+@pytest.mark.slow
 def test_open_clip_trains_in_int8(tmp_path):
     config = {
         "embed_dim": 16,

@@ -59,6 +59,7 @@ def test_wrong_uses():
     model(0.125).backward()
     with pytest.raises(RuntimeError, match=r"optimizer\.backward\(loss\)"):
         optimizer.step()
+    model.zero_grad()
     optimizer.backward(model(0.125), update_master_grads=False)
     for call in (optimizer.step, lambda: optimizer.clip_master_grads(1.0)):
         with pytest.raises(RuntimeError, match="update_master_grads"):

@@ -169,6 +169,7 @@ model(torch.ones(2, 8)).sum().backward()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [REAL_BITSANDBYTES, NO_BITSANDBYTES], ids=["installed", "absent"])
 def test_bitsandbytes(script):
     run_python("-c", script)

@@ -177,6 +177,7 @@ def ranks():
     return run_ranks(2, on_each_rank)
 
 
+@pytest.mark.slow
 def test_loops_match_one_process(ranks):
     for results in ranks:
         for case, (ours, expected) in results["loops"].items():
