@@ -4,7 +4,8 @@
 
 Every method converts the same layers: those that `convert_to_int8` chooses. The models come from the
 model hub. The text is Python's language reference, and the photographs ship with scikit-learn and matplotlib.
-Calibration sees other data: the licence that comes with Python, or an icon that ships with matplotlib.
+Calibration sees other data: the licence that comes with Python, or a third photograph.
+ResNet-50 gets a table of its own, since only `convolutions=True` converts any of it.
 """
 
 import argparse
@@ -29,6 +30,7 @@ MODELS = {
     "BERT": ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
     "ViT": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
+RESNET = "ResNet-50"
 TOPICS = ("execmodel", "objects", "exceptions", "import")  # 256 tokens of each.
 
 
@@ -46,21 +48,34 @@ def text_inputs(hub_name, masked):
     return tokens[:-2], scored[:-2], tokens[-2:]
 
 
-def image_inputs(hub_name):
-    """Three photographs, each whole and in four overlapping corners, and an image to calibrate on."""
+def image_inputs(transform):
+    """Two photographs, each whole and in nine overlapping parts, and a third to calibrate on."""
     from matplotlib.cbook import get_sample_data
-    from matplotlib.image import imread
+    from PIL import Image
     from sklearn.datasets import load_sample_images
 
     crops = []
-    for photo in (*load_sample_images().images, imread(get_sample_data("grace_hopper.jpg"))):
-        height, width = (size * 2 // 3 for size in photo.shape[:2])
-        rows, columns = (slice(height), slice(-height, None)), (slice(width), slice(-width, None))
-        crops += [photo.copy(), *(photo[row, column].copy() for row in rows for column in columns)]
-    other = (imread(get_sample_data("Minduka_Present_Blue_Pack.png"))[..., :3] * 255).astype("uint8")
-    processor = transformers.AutoImageProcessor.from_pretrained(hub_name)
-    pixels = processor([*crops, other], return_tensors="pt").pixel_values
+    for photo in map(Image.fromarray, load_sample_images().images):
+        x, y = photo.width // 4, photo.height // 4
+        boxes = [(i * x, j * y, (i + 2) * x, (j + 2) * y) for i in range(3) for j in range(3)]
+        crops += [photo, *map(photo.crop, boxes)]
+    pixels = torch.stack([*map(transform, [*crops, Image.open(get_sample_data("grace_hopper.jpg"))])])
     return pixels[:-1], torch.ones(len(crops), dtype=torch.bool), pixels[-1:]
+
+
+def load(label):
+    """The fp32 model, its inputs, which of them are scored, and the calibration's input."""
+    if label == RESNET:
+        import timm
+
+        model = timm.create_model("resnet50.a1_in1k", pretrained=True)
+        return model, *image_inputs(timm.data.create_transform(**timm.data.resolve_model_data_config(model)))
+    hub_name, auto_class = MODELS[label]
+    model = getattr(transformers, auto_class).from_pretrained(hub_name, dtype=torch.float32)
+    if label != "ViT":
+        return model, *text_inputs(hub_name, label == "BERT")
+    processor = transformers.AutoImageProcessor.from_pretrained(hub_name)
+    return model, *image_inputs(lambda image: processor(image, return_tensors="pt").pixel_values[0])
 
 
 def as_linears(model, names):
@@ -73,7 +88,7 @@ def as_linears(model, names):
 
 
 def with_ours(model, names, calibrate=None, **recipe):
-    pk.convert_to_int8(model, include=names, config=pk.Int8Config(**recipe))
+    pk.convert_to_int8(model, include=names, convolutions=True, config=pk.Int8Config(**recipe))
     pk.convert_int8_model_to_inference_mode(model, calibrate=calibrate)
 
 
@@ -113,6 +128,7 @@ def with_bitsandbytes(model, names, threshold):
 CALIBRATED = "precision_kit, with `calibrate`"
 METHODS = {
     "precision_kit": with_ours,
+    'precision_kit, `rotate="convrot"`': functools.partial(with_ours, rotate="convrot"),
     "precision_kit, `rotate=False` (plain row-wise)": functools.partial(with_ours, rotate=False),
     "precision_kit, SwitchBack's recipe": functools.partial(with_ours, rotate=False, weight_scale="tensor"),
     "torchao, int8 activations and weights": functools.partial(
@@ -130,44 +146,47 @@ METHODS = {
 
 @torch.no_grad()
 def measure(label):
-    """The number of layers, and each method's mean KL divergence from fp32."""
-    hub_name, auto_class = MODELS[label]
-    original = getattr(transformers, auto_class).from_pretrained(hub_name, dtype=torch.float32)
-    inputs, scored, other = (
-        image_inputs(hub_name) if label == "ViT" else text_inputs(hub_name, label == "BERT")
-    )
+    """The column's title, and each method's mean KL divergence from fp32 with its standard error."""
+    original, inputs, scored, other = load(label)
 
     def predict(model):
-        return model.eval()(inputs).logits[scored].float().log_softmax(-1)
+        output = model.eval()(inputs.to(next(model.parameters()).dtype) if label == RESNET else inputs)
+        return getattr(output, "logits", output)[scored].float().log_softmax(-1)
 
-    expected, names = predict(original), pk.convert_to_int8(copy.deepcopy(original)).converted
-    calibrated, divergences = functools.partial(with_ours, calibrate=lambda model: model(other)), {}
+    expected, cells = predict(original), {}
+    names = pk.convert_to_int8(copy.deepcopy(original), convolutions=label == RESNET).converted
+    calibrated = functools.partial(with_ours, calibrate=lambda model: model(other))
     for method, convert in {CALIBRATED: calibrated, **METHODS}.items():
+        if label == RESNET and method.startswith(("torchao", "bitsandbytes")):
+            continue
         convert(model := copy.deepcopy(original), names)
-        terms = F.kl_div(predict(model), expected, log_target=True, reduction="none")
-        divergences[method] = terms.sum(1).mean().item()
-    return len(names), divergences
+        terms = F.kl_div(predict(model), expected, log_target=True, reduction="none").sum(1)
+        cells[method] = f"{terms.mean():.5f} ±{terms.std() / terms.mean() / len(terms) ** 0.5:.0%}"
+    return f"{label} ({len(names)} layers)", cells
+
+
+def print_table(labels):
+    titles, columns = zip(*map(measure, labels), strict=True)
+    rows = [["Mean KL from fp32, nats", *titles], ["---"] * (len(titles) + 1)]
+    rows += [[method, *(column[method] for column in columns)] for method in columns[0]]
+    print("".join(f"| {' | '.join(row)} |\n" for row in rows), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
+    known = [*MODELS, RESNET]
+    parser.add_argument("models", nargs="*", default=known, help=f"any of {', '.join(known)}")
     labels = parser.parse_args().models
-    if unknown := set(labels) - set(MODELS):
-        parser.error(f"unknown model {unknown.pop()!r}: choose from {', '.join(MODELS)}")
+    if unknown := set(labels) - set(known):
+        parser.error(f"unknown model {unknown.pop()!r}: choose from {', '.join(known)}")
     warnings.filterwarnings("ignore", "MatMul8bitLt")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    counts, columns = zip(*map(measure, labels), strict=True)
-    rows = [["Mean KL from fp32, nats", *(f"{a} ({b} layers)" for a, b in zip(labels, counts, strict=True))]]
-    rows += [["---"] * len(rows[0])]
-    rows += [[method, *(f"{column[method]:.5f}" for column in columns)] for method in columns[0]]
-    ours, row_wise = list(METHODS)[:2]
-    rows += [["Plain row-wise over precision_kit", *(f"{c[row_wise] / c[ours]:.1f}x" for c in columns)]]
-    rows += [["Without `calibrate` over with it", *(f"{c[ours] / c[CALIBRATED]:.1f}x" for c in columns)]]
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    for table in ([label for label in labels if label != RESNET], set(labels) & {RESNET}):
+        if table:
+            print_table(table)
 
 
 if __name__ == "__main__":

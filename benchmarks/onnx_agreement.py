@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 import precision_kit as pk
-from precision_kit.int8.convert import int8_layers
+from precision_kit.int8.conversion.convert import int8_layers
 
 
 class WithLayers(nn.Module):

@@ -6,7 +6,6 @@ With no file it trains on Python's language reference. It needs the `examples` e
 """
 
 import argparse
-import codecs
 import sys
 import unicodedata
 from pathlib import Path
@@ -18,32 +17,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import precision_kit as pk
 
-BYTE_ORDER_MARKS = {  # UTF-32's come first, because one of them begins like UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-
 
 def read_text(path: Path, encoding: str) -> str:
-    """The same text whichever editor saved it: any line ending, byte-order mark or form of accents."""
+    """The same text whichever editor saved it: any line ending or form of accents."""
     try:
-        data = path.read_bytes()
-        encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), encoding)
-        text = data.decode(encoding)
+        text = path.read_text(encoding=encoding)
     except (OSError, LookupError) as error:
         raise SystemExit(f"Cannot read {path}: {error}") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SystemExit(
-            f"Line {line} of {path} is not {encoding}: name the file's encoding, as in --encoding cp1252."
-        ) from error
+    except UnicodeError as error:
+        raise SystemExit(f"{path} is not {encoding}: name its encoding, as in --encoding utf-16.") from error
     if "\0" in text:
         raise SystemExit(f"{path} has NUL bytes, so it is not {encoding} text. Try --encoding utf-16-le.")
-    text = text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text).strip()
+    return unicodedata.normalize("NFC", text).strip("\ufeff\x1a \t\n")
 
 
 def positive(value: str) -> int:
@@ -55,7 +40,7 @@ def positive(value: str) -> int:
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, help="a plain text file")
-    parser.add_argument("--encoding", default="utf-8", help="of a file that has no byte-order mark")
+    parser.add_argument("--encoding", default="utf-8-sig", help="the text file's; by default, UTF-8")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--output", type=Path, default=Path("outputs/gpt2-int8.safetensors"))
     parser.add_argument("--steps", type=positive, default=40)

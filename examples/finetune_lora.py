@@ -20,7 +20,7 @@ from precision_kit.integrations.transformers import Int8QuantizationConfig
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, help="a plain text file")
-    parser.add_argument("--encoding", default="utf-8", help="of a file that has no byte-order mark")
+    parser.add_argument("--encoding", default="utf-8-sig", help="the text file's; by default, UTF-8")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name, or a folder")
     parser.add_argument("--output", type=Path, default=Path("outputs/smollm2-lora"))
     parser.add_argument("--steps", type=positive, default=30)

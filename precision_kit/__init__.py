@@ -24,6 +24,8 @@ from precision_kit.int8 import (
     convert_to_int8,
     int8_backend,
     int8_error_report,
+    int8_grouped_mm,
+    int8_onnx_target,
     load_int8,
     replace_linear,
     save_int8,
@@ -32,6 +34,7 @@ from precision_kit.kernels import int8_backend_for
 from precision_kit.meters import MetricLogger, SmoothedValue, count_parameters
 from precision_kit.optim import (
     AmpOptimizer,
+    CompactAdamW,
     LossScaler,
     NonFiniteGradientsError,
     OverflowReport,
@@ -52,13 +55,14 @@ if TYPE_CHECKING:
     from precision_kit import compat as compat
     from precision_kit.vision.frozen_batch_norm import FrozenBatchNorm2d as FrozenBatchNorm2d
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # FrozenBatchNorm2d is public too. It is left out so that a star import works without torchvision.
 __all__ = [
     "AmpOptimizer",
     "CheckpointError",
     "CheckpointManager",
+    "CompactAdamW",
     "ConversionReport",
     "ExpertDataParallel",
     "Int8Config",
@@ -89,6 +93,8 @@ __all__ = [
     "int8_backend",
     "int8_backend_for",
     "int8_error_report",
+    "int8_grouped_mm",
+    "int8_onnx_target",
     "is_expert",
     "is_main_process",
     "load_checkpoint",

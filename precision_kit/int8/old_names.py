@@ -1,35 +1,24 @@
-"""The private names that pickles of release 0.1 hold, and what has become of each."""
+"""The private names that stored pickles hold, and what has become of each."""
 
+import collections
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
-from precision_kit.int8.layers import attention, base, conv1d, linear, registry
-
-
-class _Frozen(NamedTuple):
-    in_features: int
-    requires_grad: bool
-
+from precision_kit.int8.conversion import error_report, report
+from precision_kit.int8.files import description
+from precision_kit.int8.layers import attention, conv1d, linear, registry
 
 _MODULES: dict[str, dict[str, Any]] = {
     "attention": {"Int8MultiheadAttention": attention.Int8MultiheadAttention},
+    "error_report": {"Int8ErrorReport": error_report.Int8ErrorReport, "LayerError": error_report.LayerError},
     "kinds": {"_blank_layer": registry.new_layer},
-    "layer": {"_Frozen": _Frozen, "Int8Layer": base.Int8Layer},
+    "layer": {"_Frozen": collections.namedtuple("_Frozen", ["in_features", "requires_grad"])},
     "linear": {"Int8Linear": linear.Int8Linear, "Int8Conv1D": conv1d.Int8Conv1D},
-}
+    "pretrained_format": {"Description": description.Description, "StoredLayer": description.StoredLayer},
+    "report": {"ConversionReport": report.ConversionReport},
+}  # And `layers.base.InferenceWeight`, which that module imports anyway.
 
 for _name, _members in _MODULES.items():
     _module = sys.modules[f"{__package__}.{_name}"] = types.ModuleType(f"{__package__}.{_name}")
     vars(_module).update(_members)
-
-
-def upgrade_state(layer: base.Int8Layer) -> None:
-    """Rename the attributes of a layer that has just been unpickled."""
-    state = vars(layer)
-    state["int8_config"] = state.pop("config")
-    state["_weight_names"] = layer._matrix_names(layer)
-    for name, old in state.pop("_frozen", {}).items():
-        shape = len(layer._codes(name)[0]), old.in_features
-        shape = shape[::-1] if isinstance(layer, conv1d.Int8Conv1D) else shape
-        state.setdefault("_inference_weights", {})[name] = base.InferenceWeight(shape, *old)

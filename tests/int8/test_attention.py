@@ -91,7 +91,7 @@ def test_gradients_and_inference(kwargs, weight_scale, device):
         assert relative_error(ours.grad, theirs.grad) < 0.04
 
     frozen = pickle.loads(pickle.dumps(pk.convert_int8_model_to_inference_mode(copy.deepcopy(converted))))
-    assert not any(key.endswith("weight") for key in frozen.state_dict())
+    assert not any(name.endswith("weight") for name, _ in frozen.named_parameters())
     for args, options in cases:
         assert torch.equal(frozen(*args, **options)[0], converted(*args, **options)[0])
     pk.convert_to_float(frozen)
@@ -177,13 +177,16 @@ def test_encoder_with_a_padding_mask(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_an_encoder_whose_layers_alone_were_converted_takes_a_padding_mask():
-    encoder = nn.TransformerEncoder(encoder_layer(), 1).eval()
-    pk.convert_to_int8(encoder.layers)
-    x, padding = torch.randn(1, 2, 32), torch.tensor([[False, True]])
-    expected = encoder(x, src_key_padding_mask=padding)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("include", [None, "*.linear1", "1.self_attn"])
+def test_an_encoder_whose_layers_alone_were_converted_takes_a_padding_mask(include):
+    encoder = nn.TransformerEncoder(encoder_layer(), 2).eval()
+    x, padding = torch.randn(2, 3, 32), torch.tensor([[False, True, True], [False] * 3])
     with torch.no_grad():
-        torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected)
+        exact = encoder(x, src_key_padding_mask=padding)
+        pk.convert_to_int8(encoder.layers, include=include)
+        assert 1e-4 < relative_error(encoder(x, src_key_padding_mask=padding), exact) < 0.02
+        pk.convert_to_int8(encoder.layers[0].self_attn) if include else None
         with pytest.raises(TypeError, match="nested"):
             encoder.layers[0].self_attn(*[torch.nested.nested_tensor(list(x), layout=torch.jagged)] * 3)
 

@@ -48,10 +48,17 @@ def test_the_scales_are_those_of_the_formula_in_eval_mode():
     calibrated = converted(model, x)
     assert calibrated.training and calibrated.dropout.training
     rms = x.double().square().mean(0).sqrt()
-    s = (rms.clamp_min(rms[rms > 0].median() / 10) / model.fc.weight.double().square().mean(0).sqrt()).sqrt()
+    s = (rms.hypot(rms.mean()) / model.fc.weight.double().square().mean(0).sqrt()).sqrt()
     torch.testing.assert_close(calibrated.fc.weight_input_scale, (s.median() / s).float())
     assert not hasattr(calibrated.unused, "weight_input_scale")
     assert torch.equal(calibrated.unused(x), converted(model).unused(x))
+
+
+def test_channels_that_were_quiet_in_the_batch_may_wake_up():
+    layer, x, narrow = nn.Linear(128, 64), torch.randn(64, 128), torch.randn(64, 128)
+    narrow[:, torch.arange(128) % 4 > 0] /= 1000
+    errors = [relative_error(converted(layer, seen)(x), layer(x)) for seen in (narrow, None)]
+    assert errors[0] < 1.5 * errors[1]
 
 
 def test_zero_weights_and_inputs_give_finite_scales():

@@ -33,6 +33,7 @@ def converted(device, inference):
     return pk.convert_int8_model_to_inference_mode(model).eval() if inference else model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", [False, True])
 def test_one_whole_graph_serves_every_batch_size(inference, device):
     model = converted(device, inference)
@@ -46,6 +47,7 @@ def test_one_whole_graph_serves_every_batch_size(inference, device):
         torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in outputs))
 
 
+@pytest.mark.slow
 def test_inductor(device):
     model = nn.Sequential(nn.Linear(20, 32), nn.Linear(32, 8)).to(device)
     pk.convert_to_int8(model)
@@ -57,6 +59,7 @@ def test_inductor(device):
         torch.testing.assert_close(*(torch.autograd.grad(o.sum(), list(model.parameters())) for o in outputs))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_follows_the_inference_conversion(device):
     model, x = converted(device, False).eval(), torch.randn(3, 5, 20, device=device)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
@@ -68,6 +71,7 @@ def test_a_compiled_model_follows_the_inference_conversion(device):
         assert relative_error(compiled(x), before) > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_inference_model_exports(strict, device):
     model = converted(device, True)

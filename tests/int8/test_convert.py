@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 import weakref
 
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precision_kit as pk
+from precision_kit.clipping.experts import module_mark
 from tests.helpers import lines_run, relative_error
 
 
@@ -262,7 +264,7 @@ def test_a_bypass_is_found_in_helpers_and_base_classes_but_not_in_initialisers()
 
 def test_the_report_is_a_table_with_true_sizes():
     def size(model):
-        return sum(tensor.nbytes for tensor in model.state_dict().values())
+        return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
     blocks = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100))
     model = holder(stem=nn.Conv2d(10, 10, 10), blocks=blocks, head=nn.Linear(100, 100))
@@ -337,7 +339,7 @@ def test_convert_to_float_dequantizes_inference_layers(device):
         assert relative_error(new, old) < 0.01
 
 
-@pytest.mark.parametrize("name", ["config", "weight_scale", "_inference_weights", "_linear"])
+@pytest.mark.parametrize("name", ["config", "weight_scale", "_inference_weights", "multiply"])
 def test_an_attribute_that_the_int8_layer_needs_is_never_overwritten(name):
     model = mlp()
     model[0].register_buffer(name, torch.ones(()))
@@ -348,3 +350,82 @@ def test_an_attribute_that_the_int8_layer_needs_is_never_overwritten(name):
 def test_a_wrapped_head_is_still_a_head(wrap):
     report = pk.convert_to_int8(holder(body=wrap(nn.Linear(8, 8)), head=wrap(nn.Linear(8, 8))))
     assert len(report.converted) == 1 and list(report.skipped.values()) == ["output head"]
+
+
+def test_the_report_says_that_it_is_not_the_model():
+    report = pk.convert_to_int8(nn.Linear(8, 8))
+    with pytest.raises(TypeError, match="in place"):
+        report(torch.ones(8))
+    with pytest.raises(AttributeError, match="in place"):
+        report.eval()
+    assert copy.deepcopy(report) == report
+
+
+@pytest.mark.parametrize("failing", range(5))
+@pytest.mark.parametrize("kernel", ["quantize", "dequantize"])
+def test_a_conversion_that_fails_halfway_can_be_tried_again(kernel, failing, monkeypatch):
+    def steps(model):
+        yield lambda: pk.convert_int8_model_to_inference_mode(model)
+        yield lambda: pk.convert_to_float(model)
+
+    def fail_once(*args):
+        if next(calls) == failing:
+            raise torch.OutOfMemoryError
+        return original(*args)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    model = holder(cross=nn.MultiheadAttention(8, 2, kdim=4, vdim=4), encoder=encoder)
+    pk.convert_to_int8(model)
+    expected, calls, original, failures = (
+        copy.deepcopy(model),
+        itertools.count(),
+        getattr(pk.kernels, kernel),
+        0,
+    )
+    for step in steps(expected):
+        step()
+    monkeypatch.setattr(pk.kernels, kernel, fail_once)
+    for step in steps(model):
+        try:
+            step()
+        except torch.OutOfMemoryError:
+            failures += 1
+            step()
+    assert (
+        failures == 1
+        and repr(model) == repr(expected)
+        and list(model.state_dict()) == list(expected.state_dict())
+    )
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert encoder.use_nested_tensor and not any(m._forward_pre_hooks for m in model.modules())
+
+
+MARKS = {
+    "module": pk.mark_experts,
+    "parameters": lambda layer: pk.mark_experts(layer.parameters()),
+    "DeepSpeed": lambda layer: [setattr(p, "allreduce", False) for p in layer.parameters()],
+}
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_expert_marks_survive_every_conversion(mark, tmp_path):
+    def marked():
+        model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8))
+        MARKS[mark](model[0])
+        return model
+
+    def through_codes(model):
+        pk.convert_int8_model_to_inference_mode(model)
+        assert module_mark(model[0]) and not module_mark(model[1])  # So ranks keep their own codes.
+        return pk.convert_to_float(copy.deepcopy(model).to(torch.bfloat16))
+
+    pk.convert_to_int8(model := marked())
+    pk.save_int8(model, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = marked()
+    for result in (
+        through_codes(model),
+        through_codes(pk.load_int8(empty, tmp_path / "model.safetensors")),
+        pk.replace_linear(marked(), pk.Int8Linear, ["0", "1"], copy_weights=False),
+    ):
+        assert [pk.is_expert(p) for p in result.parameters()] == [True, False, False]

@@ -70,3 +70,16 @@ def test_a_selector_that_reads_in_features_leaves_other_kinds_in_float(argument)
     assert report.skipped["0"].startswith(f"the {argument} function does not apply")
     with pytest.raises(AttributeError, match="in_feature"):
         pk.convert_to_int8(model, **{argument: lambda m, _: m.in_feature > 4})
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_patchs_mean_colour_does_not_drown_its_texture(device, inference):
+    exact = nn.Conv2d(3, 32, 8, 8, bias=False, device=device)
+    model = nn.Sequential(copy.deepcopy(exact))
+    pk.convert_to_int8(model, convolutions=True)
+    if inference:
+        pk.convert_int8_model_to_inference_mode(model)
+    flat = torch.tensor([2.0, -1.0, 0.5], device=device).view(1, 3, 1, 1).expand(4, 3, 32, 32)
+    texture = 0.01 * torch.randn(flat.shape, device=device)
+    assert relative_error(model(flat), exact(flat)) < 0.02
+    assert relative_error(model(flat + texture) - model(flat), exact(texture)) < 0.02

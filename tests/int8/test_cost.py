@@ -5,10 +5,21 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from precision_kit import Int8Config, Int8Linear, convert_int8_model_to_inference_mode, int8_backend
-from precision_kit.int8.functional import int8_linear
+from precision_kit import (
+    Int8Config,
+    Int8Linear,
+    convert_int8_model_to_inference_mode,
+    convert_to_int8,
+    int8_backend,
+)
+from precision_kit.cli.bench.block_suite import Block
+from precision_kit.cli.bench.case import Setting
+from precision_kit.cli.bench.experts_suite import _experts
+from precision_kit.cli.bench.sizes import BlockShape, ExpertsShape
+from precision_kit.int8.ops.linear import int8_linear
 
 SIZE = 256
 ROWS, TWO_PASSES = "quantize_rows", "zero absmax codes"
@@ -70,6 +81,50 @@ def test_the_calls_and_launches_of_a_warm_step(launches, recipe, most_calls, exp
         calls = python_calls(step)
         assert names(launches) == expected
     assert calls <= most_calls or not can_launch_directly()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "mode", "quantizers", "gemm"),
+    [(1, "eager", 0, "few_rows_gemm"), (16, "eager", 0, "few_rows_gemm"), (1, "compiled", 0, "few_rows_gemm"),
+     (128, "eager", 7, "gemm"), (128, "compiled", 4, "gemm")],
+)  # fmt: skip
+def test_the_launches_of_a_blocks_seven_layers(launches, tokens, mode, quantizers, gemm):
+    block = Block(BlockShape("decoder", 1, tokens, SIZE, 2 * SIZE, 4, 2, decoder=True)).bfloat16()
+    with int8_backend("reference"):
+        convert_to_int8(block)
+        convert_int8_model_to_inference_mode(block)
+    torch.compiler.reset()
+    run = torch.compile(block, backend="aot_eager", fullgraph=True) if mode == "compiled" else block
+    for _ in range(3):
+        launches.clear()
+        with torch.no_grad():
+            run(torch.zeros(1, tokens, SIZE, dtype=torch.bfloat16))
+        assert sorted(names(launches).split()) == [gemm] * 7 + [ROWS] * quantizers
+
+
+@pytest.mark.slow
+def test_experts_quantize_a_token_once(launches):
+    experts = _experts(Setting(torch.device("cpu"), torch.bfloat16), ExpertsShape("", 1, 8, 4, SIZE, SIZE))
+    with int8_backend("reference"):
+        convert_to_int8(model := nn.ModuleList([experts]))
+        convert_int8_model_to_inference_mode(model)
+    quantized, others = [], []
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            if op is torch.ops.precision_kit.quantize.default:
+                quantized.append(len(args[0]))
+            elif op.namespace == "aten" and not op.is_view and "empty" not in op.name():
+                others.append(op)
+            return op(*args, **(kwargs or {}))
+
+    routing = torch.tensor([[7, 0, 3, 2]]), torch.ones(1, 4, dtype=torch.bfloat16)
+    x = torch.zeros(1, SIZE, dtype=torch.bfloat16)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), Ops():
+        model[0](x, *routing)
+    assert quantized == [1, 4] and names(launches) == f"{ROWS} grouped_gemm {ROWS} grouped_gemm"
+    assert len(others) <= 12, others
 
 
 def test_an_unknown_triton_takes_its_own_way_to_launch(launches, monkeypatch):

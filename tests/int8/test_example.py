@@ -52,15 +52,14 @@ def test_it_trains_saves_reloads_and_generates(example, tmp_path, monkeypatch, c
 @pytest.mark.parametrize(
     ("data", "encoding"),
     [
-        (TEXT.encode("utf-8-sig"), "utf-8"),
-        (TEXT.encode("utf-16"), "utf-8"),
-        (TEXT.encode("utf-32"), "utf-8"),
+        (TEXT.encode("utf-8-sig"), "utf-8-sig"),
+        (TEXT.encode("utf-16"), "utf-16"),
         (TEXT.encode("cp1252"), "cp1252"),
         ((TEXT.replace("\n", "\r\n") + "\r\n\x1a").encode(), "utf-8"),
         (TEXT.replace("\n", "\r").encode(), "utf-8"),
         (unicodedata.normalize("NFD", TEXT).encode(), "utf-8"),
     ],
-    ids=["bom", "utf-16", "utf-32", "cp1252", "dos", "cr", "nfd"],
+    ids=["bom", "utf-16", "cp1252", "dos", "cr", "nfd"],
 )
 def test_text_reads_the_same_from_any_editor(data, encoding, example, tmp_path):
     (tmp_path / "text.txt").write_bytes(data)
@@ -70,7 +69,8 @@ def test_text_reads_the_same_from_any_editor(data, encoding, example, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("a\né".encode("cp1252"), "Line 2 .* --encoding"),
+        ("a\né".encode("cp1252"), "not utf-8: .* --encoding"),
+        ("a".encode("utf-16"), "--encoding utf-16"),
         ("a".encode("utf-16-le"), "NUL"),
         (None, "Cannot read"),
     ],

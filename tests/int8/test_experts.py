@@ -115,6 +115,7 @@ def test_a_family_converts_trains_and_reloads_on_meta(family, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_size_of_mixtral():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -256,7 +257,8 @@ def test_a_subclass_with_its_own_forward_stays_in_float():
             return 2 * super().forward(*inputs)
 
     model = nn.ModuleList([nn.Linear(4, 4), Doubled(transformers.PretrainedConfig())])
-    assert pk.convert_to_int8(model).skipped == {"1": "Doubled has its own forward"}
+    reason = "Doubled has its own forward, which can call int8_grouped_mm"
+    assert pk.convert_to_int8(model).skipped == {"1": reason}
 
 
 @pytest.mark.parametrize(
@@ -384,6 +386,7 @@ def test_marks_clipping_and_checkpoints(tmp_path):
     assert torch.equal(other(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.slow
 def test_compiled_exported_and_checkpointed():
     experts, inputs = experts_of("gpt_oss"), routed()
     pk.convert_to_int8(experts)

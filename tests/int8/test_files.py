@@ -1,7 +1,7 @@
-import contextlib
 import copy
 import hashlib
 import json
+import types
 
 import pytest
 import safetensors.torch
@@ -151,10 +151,9 @@ def new_kinds_model(form):
 @pytest.mark.parametrize("form", ["float", "training", "inference", "meta inference"])
 @pytest.mark.parametrize("name", ["v1.safetensors", "v1_state_dict.pt"])
 def test_old_files_load_where_their_float_layers_now_convert(form, name):
-    model, told = new_kinds_model(form), name == "v1.safetensors" and form != "float"
-    with pytest.warns(UserWarning, match="own, raw, bypassed in float") if told else contextlib.nullcontext():
-        pk.load_int8(model, NEW_KINDS / name)
-    assert relative_error(model(SIGNAL), stored_output("v1")) < (0.005 if form == "float" else 0.02)
+    model = pk.load_int8(new_kinds_model(form), NEW_KINDS / name)
+    assert relative_error(model(SIGNAL), stored_output("v1")) < 0.005
+    assert type(model) is NewKindsModel and type(model.bypassed) is nn.Linear
 
 
 @pytest.mark.parametrize("form", ["training", "inference"])
@@ -222,7 +221,7 @@ DAMAGE = {
     "names a missing tensor": edited(lambda t, h: t.pop("embed.weight")),
     "metadata is damaged": edited(lambda t, h: h["layers"]["down"].pop("config")),
     "tied in the model": untie("head.weight"),
-    "one layer in the model": untie("again.weight_scale"),
+    "different values for shared, again": untie("again.weight_scale"),
     "checksums are gone": edited(lambda t, h: h.update(has_checksums=True)),
     "checksum of .* does not match": lambda path: path.write_bytes(path.read_bytes()[:-2048] + bytes(2048)),
     "header is too large": lambda path: path.write_bytes((10**8 + 1).to_bytes(8, "little") + b"{}"),
@@ -298,12 +297,58 @@ def test_what_cannot_be_saved(path):
         pk.load_int8(FormatModel(), path)
 
 
-def test_a_tensor_that_no_file_holds_is_not_left_on_meta_silently(path):
-    pk.save_int8(converted(), path)
+@pytest.mark.parametrize(
+    "hold", [lambda t: t, lambda t: [1, (t,)], lambda t: {"a": t}, lambda t: types.SimpleNamespace(a=[t])]
+)
+def test_a_tensor_that_no_file_holds_is_not_left_on_meta(hold, path):
+    pk.save_int8(saved := converted(), path)
     model = on_meta()
-    model.norm.mask = torch.ones(3, device="meta")
-    with pytest.warns(UserWarning, match=r"norm\.mask"):
+    model.norm.mask = hold(torch.ones(3, device="meta"))
+    with pytest.raises(ValueError, match=r"norm\.mask would stay on the meta device.*Set it before"):
         pk.load_int8(model, path)
+    model.norm.mask = hold(torch.ones(3))
+    assert torch.equal(pk.load_int8(model, path)(TOKENS), saved(TOKENS))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_attributes_that_a_module_renews_may_be_on_meta(path):
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.utils.weight_norm(nn.Linear(8, 8)), nn.GRU(8, 8))
+
+    model, x = build(), torch.randn(3, 8)
+    pk.convert_to_int8(model)
+    pk.save_int8(model, path)
+    with torch.device("meta"):
+        served = build()
+    assert torch.equal(pk.load_int8(served, path)(x)[0], model(x)[0])
+
+
+@pytest.mark.parametrize("form", ["float", "training", "inference"])
+@pytest.mark.parametrize("save", [pk.save_int8, lambda model, path: torch.save(model.state_dict(), path)])
+def test_the_file_and_not_the_source_says_which_weights_are_matrices(save, form, path):
+    source = """
+class Raw(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.mix_weight = nn.Parameter(torch.randn(12, 12)), nn.Parameter(torch.randn(12, 12))
+    def forward(self, x):
+        return nn.functional.linear(x, self.proj) @ self.mix_weight
+class Own(nn.Linear):
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight.t())
+"""
+    (module := path.with_name("net.py")).write_text(source)
+    models = []
+    for filename in (str(module), "gone.py"):
+        exec(compile(source, filename, "exec"), names := {"nn": nn, "torch": torch, "__name__": "net"})
+        models.append(nn.Sequential(names["Raw"](), names["Own"](12, 12)))
+    assert pk.convert_to_int8(models[0]).converted == ["0", "1"]
+    save(pk.convert_int8_model_to_inference_mode(models[0]), path)
+    if form != "float":  # Without the source, the conversion takes the other weight for the matrix.
+        pk.convert_to_int8(models[1])
+    if form == "inference":
+        pk.convert_int8_model_to_inference_mode(models[1])
+    assert torch.equal(pk.load_int8(models[1], path)(x := torch.randn(4, 12)), models[0](x))
 
 
 @pytest.mark.parametrize("target", ["training", "inference", "assign", "load_int8"])
@@ -413,13 +458,33 @@ def test_a_model_built_in_inference_mode_loads(path):
         assert torch.equal(pk.load_int8(FormatModel().eval(), path)(TOKENS), model(TOKENS))
 
 
-def test_a_layer_that_is_int8_only_in_the_model_is_named(path):
-    model, fresh = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
-    pk.convert_to_int8(model, exclude="1")
+@pytest.mark.parametrize("form", ["training", "inference", "meta inference"])
+@pytest.mark.parametrize("exclude", ["conv", "cross", "shared"])
+def test_a_layer_that_was_saved_in_float_runs_in_float(form, exclude, path):
+    model, fresh = FormatModel().eval(), on_meta() if "meta" in form else FormatModel().eval()
+    pk.convert_to_int8(model, exclude=exclude)
     pk.save_int8(model, path)
     pk.convert_to_int8(fresh)
-    with pytest.warns(UserWarning, match="holds 1 in float"):
-        pk.load_int8(fresh, path)
+    pk.load_int8(pk.convert_int8_model_to_inference_mode(fresh) if "inference" in form else fresh, path)
+    assert torch.equal(fresh(TOKENS), model(TOKENS))
+    assert type(fresh.get_submodule(exclude)) is type(model.get_submodule(exclude))
+
+
+@pytest.mark.parametrize("options", [{"mode": "pretrain"}, {"mode": "pretrain", "optimizer": True}])
+def test_a_model_that_is_about_to_train_takes_codes_into_its_parameters(options, path):
+    served = pk.convert_int8_model_to_inference_mode(converted(), calibrate=lambda model: model(TOKENS))
+    pk.save_checkpoint(path, model=served)
+    model = converted()
+    model.down.requires_grad_(False)
+    weight, optimizer = model.conv.weight, torch.optim.SGD(model.parameters(), lr=1)
+    pk.load_checkpoint(
+        path, model=model, **options | ({"optimizer": optimizer} if options.get("optimizer") else {})
+    )
+    assert model.conv.weight is weight and torch.equal(weight, served.conv.weight)
+    assert torch.equal(model.down.weight_int8, served.down.weight_int8)  # A frozen layer keeps the codes.
+    model(TOKENS).square().sum().backward()
+    optimizer.step()
+    assert not torch.equal(weight, served.conv.weight)
 
 
 def test_a_meta_layer_with_no_bias_takes_the_dtype_of_the_other_parameters(path):
@@ -428,6 +493,16 @@ def test_a_meta_layer_with_no_bias_takes_the_dtype_of_the_other_parameters(path)
     pk.convert_to_int8(model.bfloat16())
     torch.save(pk.convert_int8_model_to_inference_mode(model).state_dict(), path)
     assert pk.load_int8(fresh, path)[0].weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("source", "target"), [(True, False), (True, True), (False, True)])
+def test_assigning_gives_a_layer_with_no_bias_the_saved_dtype(source, target):
+    saved, layer = (pk.Int8Linear(8, 8, False, *at) for at in [("cpu", torch.bfloat16), ("meta",)])
+    for module in [saved] * source + [layer] * target:
+        module.prepare_for_eval()
+    layer.load_state_dict(saved.state_dict(), assign=True)
+    x = torch.randn(4, 8, dtype=torch.bfloat16)
+    assert torch.equal(layer(x), saved(x)) and pk.convert_to_float(layer).weight.dtype == torch.bfloat16
 
 
 def test_the_home_directory_and_urls(tmp_path, monkeypatch):

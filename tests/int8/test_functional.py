@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from precision_kit import kernels
 from precision_kit.int8.config import Int8Config
-from precision_kit.int8.functional import int8_linear, int8_linear_prequantized
+from precision_kit.int8.ops.linear import int8_linear
 from precision_kit.kernels.cublas import CublasBackend
 from tests.helpers import relative_error
 from tests.kernels import oracle
@@ -29,6 +29,7 @@ RECIPES = {
     "all-int8": Int8Config(grad_weight=True),
     "switchback": Int8Config(rotate=False, weight_scale="tensor", save_int8_input=True),
     "weight-only": Int8Config(grad_input=False, grad_weight=True, save_int8_input=True),
+    "convrot": Int8Config(rotate="convrot", grad_weight=True),
 }
 every_recipe = pytest.mark.parametrize("config", RECIPES.values(), ids=RECIPES)
 
@@ -52,8 +53,9 @@ def layer(config):
 
 def frozen(config):
     def run(x, weight, bias):
-        codes = kernels.quantize(weight, config.rotate, config.weight_scale == "tensor")
-        return int8_linear_prequantized(x, *codes, bias, weight.shape[1], config)
+        rounding = config.rotation(weight.shape[1]), config.weight_scale == "tensor"
+        codes, scale = kernels.RegisteredOps(None).quantize(weight, *rounding)
+        return int8_linear(x, codes, bias, config, scale=scale, in_features=weight.shape[1])
 
     return run
 
@@ -93,6 +95,24 @@ def test_each_option_rounds_just_what_it_says(backend_device, config):
     expected = out, grad_input, grad_weight, grad.sum(0)
     for actual, simulated in zip(passes(layer(config), *arguments), expected, strict=True):
         assert relative_error(actual, simulated) < 1e-5  # Rounding to int8 moves each by about 1e-2.
+
+
+@pytest.mark.parametrize(
+    ("rotate", "in_features", "group"),
+    [("convrot", 256, 256), ("convrot", 192, 64), ("convrot", 80, 16), ("convrot16", 256, 16)],
+)
+@pytest.mark.parametrize("make", [layer, frozen])
+def test_convrot_rounds_the_forward_product_alone(backend_device, make, rotate, in_features, group):
+    arguments = [(t * 4096).round() / 4096 for t in tensors(backend_device, (21,), in_features)]
+    x, weight, bias, grad = (tensor.cpu().double() for tensor in arguments)
+    actual = passes(make(Int8Config(rotate=rotate, save_int8_input=True)), *arguments)
+    assert relative_error(actual[0], rounded(x, group) @ rounded(weight, group).T + bias) < 1e-5
+    restored = [oracle.rotated(rounded(matrix, group), group)[:, :in_features] for matrix in (x, weight)]
+    if make is layer:
+        assert torch.equal(actual[1], passes(layer(Int8Config()), *arguments)[1])
+        assert relative_error(actual[2], grad.T @ restored[0]) < 1e-5
+    else:
+        assert relative_error(actual[1], rounded(grad, True) @ rounded(restored[1].T, True).T) < 1e-3
 
 
 @every_recipe
@@ -310,6 +330,7 @@ def test_the_backward_pass_keeps_the_forward_passs_backend(device, monkeypatch, 
     assert len(products) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "compiler"),
     [(layer(config), "aot_eager") for config in RECIPES.values()]
@@ -333,9 +354,10 @@ class Frozen(torch.nn.Module):
         self.bias, self.config = torch.nn.Parameter(bias), Int8Config()
 
     def forward(self, x):
-        return int8_linear_prequantized(x, self.codes, self.scale, self.bias, 70, self.config)
+        return int8_linear(x, self.codes, self.bias, self.config, scale=self.scale, in_features=70)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", BOTH)
 def test_an_exported_layer_saves_loads_and_still_has_gradients(device, strict):
     x, weight, bias, _ = tensors(device)
@@ -415,4 +437,5 @@ def test_bad_weights():
     with pytest.raises(ValueError, match=r"\(70,\)"):
         int8_linear(x, weight[0], bias, Int8Config())
     with pytest.raises(ValueError, match="widths differ"):
-        int8_linear_prequantized(x, *kernels.quantize(weight[:, :64], True), bias, 70, Int8Config())
+        codes, scale = kernels.quantize(weight[:, :64], True)
+        int8_linear(x, codes, bias, Int8Config(), scale=scale, in_features=70)

@@ -152,18 +152,43 @@ def test_inference_equals_training_in_every_precision(dtype, autocast, device):
     assert layer.int8_original_dtype == layer.weight.dtype == dtype
 
 
-def test_inference_state_has_no_weight_for_a_float_layer_to_swallow():
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_float_layer_refuses_the_state_of_an_inference_layer(strict):
     state = frozen(64, 64).state_dict()
-    assert {key: value.dtype for key, value in state.items()} == {
-        "bias": torch.float32,
-        "weight_int8": torch.int8,
-        "weight_scale": torch.float32,
-        "weight_rotation": torch.int32,
+    assert {key: (value.dtype, value.numel()) for key, value in state.items()} == {
+        "weight": (torch.float32, 1),
+        "bias": (torch.float32, 64),
+        "weight_int8": (torch.int8, 64 * 64),
+        "weight_scale": (torch.float32, 64),
+        "weight_rotation": (torch.int32, 1),
     }
     target = nn.Linear(64, 64)
     before = target.weight.clone()
-    assert target.load_state_dict(state, strict=False).missing_keys == ["weight"]
-    assert torch.equal(target.weight, before)
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        target.load_state_dict(state, strict=strict)
+    assert torch.equal(target.weight, before) and not state["weight"].isfinite()
+
+
+def test_an_inference_layer_takes_back_its_own_state_and_weight():
+    layer, x = frozen(8, 4), torch.randn(3, 8)
+    for tensors in (layer.state_dict(), {"weight": layer.weight}):
+        assert torch.equal(torch.func.functional_call(layer, tensors, (x,)), layer(x))
+    assert layer.load_state_dict({"weight": layer.state_dict()["weight"]}, strict=False).unexpected_keys == []
+    for write in (lambda: setattr(layer, "weight", frozen(8, 4).weight), lambda: delattr(layer, "weight")):
+        with pytest.raises(RuntimeError, match="convert_to_float"):
+            write()
+
+
+@pytest.mark.parametrize("action", ["convert", "move", "load"])
+def test_what_was_done_in_inference_mode_does_not_stop_a_later_load(action):
+    layer, source = pk.Int8Linear(8, 8) if action != "move" else frozen(8, 8), pk.Int8Linear(8, 8)
+    state, x = frozen(8, 8).state_dict(), torch.randn(3, 8)
+    with torch.inference_mode():
+        {"convert": layer.prepare_for_eval, "move": layer.cpu, "load": lambda: layer.load_state_dict(state)}[
+            action
+        ]()
+    layer.load_state_dict(source.state_dict())
+    assert torch.equal(layer(x), source(x))
 
 
 def test_inference_layer_survives_a_second_conversion_copies_and_casts(device):
@@ -202,7 +227,7 @@ def test_weight_of_an_inference_layer_gives_values_and_costs_nothing_to_describe
         weight.data.t().t(),
         torch.cat([weight[:4], weight[4:]]),
         torch.tensor(weight.tolist()),
-        torch.from_numpy(weight.detach().cpu().numpy()),
+        torch.tensor(weight.detach().cpu().numpy()),
         copy.deepcopy(weight),
         torch.load(io.BytesIO(saved.getvalue()), weights_only=True),
         torch.empty_like(original).copy_(weight),
@@ -240,6 +265,21 @@ def test_writing_to_the_weight_of_an_inference_layer_raises(write, mode):
         write(layer)
 
 
+def test_an_array_of_an_inference_weight_is_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        frozen(8, 4).weight.detach().numpy()[0] = 0
+
+
+@pytest.mark.parametrize(("own", "given"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_an_inference_layer_answers_in_the_dtype_of_its_input(own, given):
+    layer, x = pk.Int8Linear(64, 64, dtype=own), torch.randn(8, 64, dtype=given)
+    exact = F.linear(x.double(), layer.weight.double(), layer.bias.double())
+    with pytest.raises(TypeError, match="cast one of them"):
+        layer(x)
+    out = pk.convert_int8_model_to_inference_mode(layer)(x)
+    assert out.dtype == given and relative_error(out, exact) < 0.02
+
+
 def test_gradients_flow_through_a_layer_frozen_under_inference_mode(device):
     layer, x = pk.Int8Linear(70, 9, device=device), torch.randn(5, 70, device=device, requires_grad=True)
     expected = layer.weight.sum(0).expand(5, -1)
@@ -258,6 +298,7 @@ def test_no_host_reads(make, device):
     assert reads.count == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save_int8_input", [False, True])
 def test_activation_checkpointing_frees_the_activations(save_int8_input, device):
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64)).to(device)

@@ -238,6 +238,7 @@ def test_adapters_and_wrapped_heads_stay_in_float():
     assert len(report.converted) == 14 and set(report.skipped.values()) == {"LoRA adapter", "output head"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(huggingface_hub.constants.HF_HUB_OFFLINE, reason="HF_HUB_OFFLINE is set")
 def test_distilgpt2_is_four_times_closer_to_fp32_than_with_plain_row_scales():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -18,6 +18,7 @@ from tests.helpers import relative_error
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 DYNAMIC = torch.export.Dim.DYNAMIC
+OPERANDS = {"portable": ("UINT8", "UINT8"), "vnni": ("UINT8", "INT8"), "cuda": ("INT8", "INT8")}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,9 +33,26 @@ def _one_table_of_operators():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _reference_arithmetic():
+    """The graph rotates as the reference does. The C kernels sum in another order, and move a rare code."""
+    with pk.int8_backend("reference"):
+        yield
+
+
 def inference(model, calibrate=None, **options):
     pk.convert_to_int8(model.eval(), **options)
     return pk.convert_int8_model_to_inference_mode(model, calibrate=calibrate)
+
+
+def operand_types(proto):
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    products = [node for node in graph.node if node.op_type == "MatMulInteger"]
+    return {
+        tuple(onnx.TensorProto.DataType.Name(types[name]) for name in node.input[:2]) for node in products
+    }
 
 
 def exported(model, x, dynamic=(0,), products=None):
@@ -46,6 +64,8 @@ def exported(model, x, dynamic=(0,), products=None):
     assert sum(node.op_type == "MatMulInteger" for node in proto.graph.node) == products
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    if ("UINT8", "INT8") in operand_types(proto):  # This CPU may lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def run(x):
@@ -70,6 +90,7 @@ class Recipes(nn.Module):
                 inference(layer(False), config=pk.Int8Config(rotate=False)),
                 inference(layer(), config=pk.Int8Config(weight_scale="tensor")),
                 inference(layer(), calibrate=lambda layer: layer(x)),
+                inference(layer(), config=pk.Int8Config(rotate="convrot16")),
                 inference(tf.pytorch_utils.Conv1D(24, 100)),
                 pk.Int8Linear(100, 24, config=pk.Int8Config(weight_scale="tensor")),  # It still trains.
             ]
@@ -79,13 +100,19 @@ class Recipes(nn.Module):
         return [layer(x) for layer in self.layers]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float16, 3e-4)])
-def test_each_recipe_gives_pytorchs_codes(dtype, tolerance):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "tolerance"),
+    [("portable", torch.float32, 1e-6), ("vnni", torch.float16, 3e-4), ("cuda", torch.float32, 1e-6)],
+)
+def test_each_recipe_gives_pytorchs_codes(target, dtype, tolerance):
     def sample(*shape):  # Rows and channels of very different sizes.
         return torch.randn(*shape, 100) * torch.logspace(-1, 1, 100) * torch.randn(*shape, 1).exp()
 
     model = Recipes(sample(64)).to(dtype).eval()
-    run = exported(model, sample(2, 5).to(dtype), (0, 1), products=6)
+    with pk.int8_onnx_target(target):
+        run = exported(model, sample(2, 5).to(dtype), (0, 1), products=7)
+    assert operand_types(run.proto) == {OPERANDS[target]}
     assert sum(len(t.raw_data) == 24 * 128 for t in run.proto.graph.initializer) >= 5  # A byte for each code.
     for shape in (1, 1), (3, 7):
         x = sample(*shape).to(dtype)
@@ -99,12 +126,88 @@ def test_each_recipe_gives_pytorchs_codes(dtype, tolerance):
         )
 
 
+@pytest.mark.slow
 def test_the_largest_codes_do_not_saturate_or_overflow():
     layer = nn.Linear(140_000, 2, bias=False)  # 127 * 127 * 140,000 is more than an int32 holds.
     nn.init.ones_(layer.weight)
     x = torch.ones(2, 140_000)
     (out,) = exported(inference(layer, config=pk.Int8Config(rotate=False)), x, products=2)(x)
     torch.testing.assert_close(out, torch.full((2, 2), 140_000.0))
+
+
+class Projections(nn.Module):
+    """Three layers on one input, and then two on that input after a change in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256, width) for width in (40, 40, 1, 40, 40))
+
+    def forward(self, x):
+        x = x.relu()
+        first = [layer(x) for layer in self.layers[:3]]
+        x.sub_(1)
+        return first + [layer(x) for layer in self.layers[3:]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rotate", [True, "convrot"])
+def test_layers_with_one_input_share_a_quantizer(rotate, tmp_path):
+    model, x = inference(Projections(), config=pk.Int8Config(rotate=rotate)), torch.randn(3, 2, 256)
+    run = exported(model, torch.randn(2, 5, 256), (0, 1), products=5)
+    assert operand_types(run.proto) == {OPERANDS["portable"]}
+    kinds = [node.op_type for node in run.proto.graph.node]
+    assert kinds.count("QuantizeLinear") == kinds.count("MatMul") == 2
+    for actual, expected in zip(run(x), model(x), strict=True):
+        assert relative_error(actual, expected) < 1e-6
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 3
+    onnxruntime.InferenceSession(run.proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    nodes = onnx.load(options.optimized_model_filepath).graph.node
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in nodes) == 5
+
+
+@pytest.mark.slow
+def test_patch_embeddings_and_weights_with_either_rotation():
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(
+                inference(nn.Conv2d(3, 16, 4, 4), convolutions=True, config=pk.Int8Config(rotate=rotate))
+                for rotate in (True, "convrot")
+            )
+
+        def forward(self, x):
+            return [y for layer in self.layers for y in (layer(x), layer.weight.sin())]
+
+    model, x = Patches().eval(), torch.randn(3, 3, 8, 12) + 20 * torch.randn(3, 3, 1, 1)
+    run = exported(model, torch.randn(2, 3, 8, 12), products=4)
+    for actual, expected in zip(run(x), model(x), strict=True):
+        assert relative_error(actual, expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_int8_grouped_mm_exports():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(3, 32, 24))
+            self.register_buffer("ends", torch.tensor([2, 2, 5], dtype=torch.int32))
+
+        def forward(self, x):
+            return pk.int8_grouped_mm(x, self.weight, self.ends)
+
+    model, x = Experts().eval(), torch.randn(7, 32)
+    with pk.int8_onnx_target("vnni"):
+        run = exported(model, torch.randn(6, 32), products=3)
+    assert operand_types(run.proto) == {OPERANDS["vnni"]}
+    assert relative_error(run(x)[0], model(x)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["VNNI", None, ["vnni"]])
+def test_an_unknown_target_is_refused(name):
+    with pytest.raises(ValueError, match="'portable', 'vnni', 'cuda'"), pk.int8_onnx_target(name):
+        pass
 
 
 class OtherKinds(nn.Module):
@@ -122,6 +225,7 @@ class OtherKinds(nn.Module):
         return nn.functional.linear(x, self.raw)
 
 
+@pytest.mark.slow
 def test_convolutions_attention_and_weights_that_other_code_uses():
     x = torch.randn(3, 3, 4, 6)
     model = inference(OtherKinds(), lambda model: model(x), convolutions=True)
@@ -141,6 +245,7 @@ class Routed(nn.Module):
         return self.experts(x, index, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["calibrated", "training, transposed, with biases"])
 def test_stacked_experts(kind):
     sizes, x = {"hidden_size": 32, "intermediate_size": 40, "num_local_experts": 2}, torch.randn(9, 32)
@@ -159,6 +264,7 @@ def test_stacked_experts(kind):
             torch.onnx.export(torch.export.export(model, (x,)), verbose=False)
 
 
+@pytest.mark.slow
 def test_an_exported_program_is_taken_too():
     model, x = inference(nn.Sequential(nn.Linear(64, 8))), torch.randn(4, 64)
     program = torch.export.export(model, (x,), dynamic_shapes=({0: DYNAMIC},))

@@ -76,7 +76,7 @@ PRODUCTS = {
 }
 
 
-def assert_runs_in_int8(model, device, **recipe):
+def assert_runs_in_int8(model, device, copies=False, **recipe):
     exact, x = copy.deepcopy(model.to(device)), torch.randn(2, 5, 70, device=device, requires_grad=True)
     report = pk.convert_to_int8(model, config=pk.Int8Config(**recipe))
     results = []
@@ -88,7 +88,9 @@ def assert_runs_in_int8(model, device, **recipe):
     assert all(1e-3 < relative_error(*pair) < 0.03 for pair in zip(*results, strict=True))
     assert pk.int8_error_report(model, x).never_called == []
     assert type(next(model.parameters())) is nn.Parameter
-    assert torch.equal(pk.convert_int8_model_to_inference_mode(model)(x), results[0][0])
+    served = pk.convert_int8_model_to_inference_mode(model)(x)
+    # A copy of an inference weight is made from its codes, and is rounded again for the product.
+    assert relative_error(served, results[0][0]) <= (0.01 if copies else 0)
     return report
 
 
@@ -96,7 +98,7 @@ def assert_runs_in_int8(model, device, **recipe):
 @pytest.mark.parametrize("weight_scale", ["row", "tensor"])
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_parents_product_runs_in_int8(product, weight_scale, device):
-    assert_runs_in_int8(Parent(PRODUCTS[product]), device, weight_scale=weight_scale)
+    assert_runs_in_int8(Parent(PRODUCTS[product]), device, product == "cast", weight_scale=weight_scale)
 
 
 @pytest.mark.parametrize("cls", [ChunksInAComprehension, ChunksInALoop])
@@ -198,7 +200,7 @@ def test_a_forward_of_any_name_counts_with_hooks_or_without():
 
     model, x = Renamed(None), torch.randn(3, 70)
     pk.convert_to_int8(model)
-    assert torch.equal(model(x), out := model.fc._linear(x, "weight", None))
+    assert torch.equal(model(x), out := model.fc.multiply(x, "weight", None))
     model.register_forward_hook(lambda *_: None)
     assert torch.equal(model(x), out)
 
@@ -219,6 +221,7 @@ class Every(nn.Module):
         return F.linear(self.raw(self.own(x)).to(self.fc.weight.dtype), self.fc.weight, self.fc.bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", [False, True])
 def test_compiled_and_exported_parents_run_in_int8(inference):
     model, x = Every(), torch.randn(2, 5, 70)
@@ -235,6 +238,7 @@ def test_compiled_and_exported_parents_run_in_int8(inference):
         assert program.state_dict.keys() >= dict(model.named_parameters()).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_weight_that_is_held_across_a_graph_break_runs_in_int8(inference):
     def use(x, fc):

@@ -96,6 +96,7 @@ def test_a_plan_moves_workspaces_and_tma_descriptors(triton_device, schedule):
     assert torch.equal(out.cpu(), oracle.product(*second, torch.float16))
 
 
+@pytest.mark.slow
 def test_a_plan_keeps_no_tensor_alive(backend_device):
     model, storages = Int8Linear(20, 9, device=backend_device), []
     for _ in range(3):
@@ -117,6 +118,7 @@ def test_a_warm_call_skips_the_ops_unless_a_mode_must_see_them(monkeypatch):
     assert torch.equal(model(x), expected) and torch.equal(copy.deepcopy(model)(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # torch.jit is deprecated, and still in use.
 def test_a_warm_layer_still_traces_compiles_exports_and_checks_its_input():
     model, (x, other) = Int8Linear(20, 9), torch.randn(2, 4, 20)

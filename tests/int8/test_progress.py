@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import precision_kit as pk
-from precision_kit.int8 import progress
+from precision_kit.int8.conversion import progress
 from tests.helpers import run_python
 
 
@@ -67,6 +67,7 @@ def test_work_that_ends_before_the_delay_shows_nothing(monkeypatch):
     assert output_of_all_conversions(monkeypatch, Terminal()) == ""
 
 
+@pytest.mark.slow
 def test_a_bar_leaves_no_thread_and_the_start_method_open():
     run_python(
         "-c",

@@ -25,22 +25,22 @@ class Stack(nn.Module):
 
 class Int8Stack(Int8Layer):
     @classmethod
-    def _recognises(cls, module):
+    def recognises(cls, module):
         return hasattr(module, "stack")
 
     @staticmethod
-    def _matrix_names(module):
+    def find_matrices(module):
         return ("stack",)
 
     @staticmethod
-    def _to_matrix(module, weight):
+    def to_matrix(module, weight):
         return weight.mT.flatten(0, 1)
 
-    def _from_matrix(self, matrix, shape):
+    def from_matrix(self, matrix, shape):
         return matrix.view(shape[0], shape[2], shape[1]).mT.contiguous()
 
     def forward(self, x):
-        return self._linear(x, "stack", None)
+        return self.multiply(x, "stack", None)
 
 
 def test_a_new_kind_of_transposed_stacks_needs_only_its_own_class(monkeypatch):

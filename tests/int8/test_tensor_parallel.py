@@ -109,5 +109,6 @@ def every_layout(device):
     return "checked"
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_alone_and_with_fsdp2():
     assert run_ranks(4, every_layout) == ["checked"] * 4

@@ -16,6 +16,7 @@ def markov_text(rows):
     return torch.stack(tokens, 1)
 
 
+@pytest.mark.slow
 def test_200_steps_end_within_one_percent_of_the_float_run(device):
     text = markov_text(1000).to(device)
     block = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)

@@ -15,18 +15,18 @@ from precision_kit.int8.layers.standard import StandardLayer
 class Int8MultiheadAttention(StandardLayer, nn.MultiheadAttention):
     """Made by `convert_to_int8`. The attention itself, between the projections, stays in float."""
 
-    _float_class = nn.MultiheadAttention
+    float_class = nn.MultiheadAttention
 
     @staticmethod
     def _standard_classes() -> tuple[type, ...]:
         return (nn.MultiheadAttention,)
 
     @classmethod
-    def _count_weights(cls, module: Any) -> int:
+    def count_matrix_weights(cls, module: Any) -> int:
         return module.embed_dim * (module.embed_dim + module.kdim + module.vdim)
 
     @staticmethod
-    def _matrix_names(module: Any) -> tuple[str, ...]:
+    def find_matrices(module: Any) -> tuple[str, ...]:
         if module.kdim == module.vdim == module.embed_dim:
             return ("in_proj_weight",)
         return ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -42,6 +42,10 @@ class Int8MultiheadAttention(StandardLayer, nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        if query.is_nested and query.layout == torch.strided and query is key is value and not need_weights:
+            # An `nn.TransformerEncoder` that was not part of the conversion has taken the padding away.
+            outputs = [self.forward(x, x, x, key_padding_mask, False, attn_mask)[0] for x in query.unbind()]
+            return torch.nested.as_nested_tensor(outputs), None
         self._check_inputs(query, key, value)
         if is_causal and attn_mask is None:
             raise ValueError("is_causal is only a hint about attn_mask: pass the causal mask as well.")
@@ -92,23 +96,19 @@ class Int8MultiheadAttention(StandardLayer, nn.MultiheadAttention):
             )
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        inputs, names, bias = (query, key, value), self._matrix_names(self), self.in_proj_bias
+        inputs, names, bias = (query, key, value), self._weight_names, self.in_proj_bias
         if len(names) == 3:
             biases = (None,) * 3 if bias is None else bias.chunk(3)
-            return [self._linear(x, name, b) for x, name, b in zip(inputs, names, biases, strict=True)]
+            return [self.multiply(x, name, b) for x, name, b in zip(inputs, names, biases, strict=True)]
         # Neighbours that are one tensor share a product.
         edges = [0, *(i for i in (1, 2) if inputs[i] is not inputs[i - 1]), 3]
         outputs: list[Tensor] = []
         for first, last in itertools.pairwise(edges):
-            x, rows = inputs[first], slice(first * self.embed_dim, last * self.embed_dim)
+            rows = slice(first * self.embed_dim, last * self.embed_dim)
             if last - first == 3:
-                out = self._linear(x, names[0], bias)
-            elif (
-                self.int8_config.weight_scale == "tensor"
-            ):  # Some of the rows would get a scale of their own.
-                out = self._linear(x, names[0], bias)[..., rows]
+                out = self.multiply(query, names[0], bias)
             else:
-                out = self._linear(x, names[0], None if bias is None else bias[rows], rows)
+                out = self.multiply(inputs[first], names[0], None if bias is None else bias[rows], rows)
             outputs += out.chunk(last - first, -1)
         return outputs
 

@@ -7,32 +7,33 @@ from torch import Tensor, nn
 from precision_kit._modules import imported_class
 from precision_kit.int8.layers.registry import register
 from precision_kit.int8.layers.standard import StandardLayer
-from precision_kit.int8.weight_uses import Use
+from precision_kit.int8.layers.weight_uses import Use
 
 
 @register
 class Int8Conv1D(StandardLayer):
     """Mixed into `Conv1D` by `convert_to_int8`."""
 
-    _transposed = True
-    _int8_uses = Use.TRANSPOSED_MATMUL
+    stores_transposed = True
+    int8_uses = Use.TRANSPOSED_MATMUL
 
     @staticmethod
     def _standard_classes() -> tuple[type, ...]:
         return imported_class("transformers.pytorch_utils", "Conv1D")
 
     @staticmethod
-    def _to_matrix(module: Any, weight: Tensor) -> Tensor:
+    def to_matrix(module: Any, weight: Tensor) -> Tensor:
         return weight.t()
 
-    def _from_matrix(self, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def from_matrix(self, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
         return matrix.t().contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x, "weight", self.bias)
+        own = self._parameters  # Asking for the attribute would cost two Python calls.
+        return self.multiply(x, "weight", self.bias if "bias" not in own else own["bias"])  # noqa: SIM401
 
     def extra_repr(self) -> str:
-        out_features, in_features = self._shapes(self)["weight"]
+        out_features, in_features = self.matrix_shapes(self)["weight"]
         return ", ".join(filter(None, [f"nf={out_features}, nx={in_features}", super().extra_repr()]))
 
     __repr__ = nn.Module.__repr__

@@ -1,5 +1,6 @@
 """The int8 form of convolutions that are one matrix product: 1x1 convolutions and patch embeddings."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from precision_kit.int8.layers.standard import StandardLayer
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 CONVOLUTIONS = (*_PLAIN, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
+_PATCH = 16  # A window with this many values to a channel, and no more channels than that, is a patch.
+
 
 @register
 class Int8Convolution(StandardLayer):
     """Mixed into a convolution whose windows do not overlap. Each window of the input is one token."""
 
-    _option = "convolutions"
+    convert_option = "convolutions"
 
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -28,7 +31,7 @@ class Int8Convolution(StandardLayer):
         return CONVOLUTIONS
 
     @classmethod
-    def _why_unsupported(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         if module.transposed:
             return "transposed convolution"
         if module.groups != 1:
@@ -44,11 +47,30 @@ class Int8Convolution(StandardLayer):
             return "padded convolution"
         if has_own_convolution(module, _PLAIN):
             return f"{type(module).__name__} has its own forward"
-        return super()._why_unsupported(module)
+        return super().why_unsupported(module)
 
     @staticmethod
-    def _to_matrix(module: Any, weight: Tensor) -> Tensor:
+    def to_matrix(module: Any, weight: Tensor) -> Tensor:
         return weight.flatten(1)
+
+    def multiply(
+        self, x: Tensor, name: str, bias: Tensor | None, rows: Any = None, values: Tensor | None = None
+    ) -> Tensor:
+        """Multiply a patch's mean colour apart from the rest of it.
+
+        That colour is most of a patch's size, and would set its rounding steps. The filters answer mostly to
+        the small remainder, which those steps would drown.
+        """
+        channels, window = self.in_channels, math.prod(self.kernel_size)
+        if window < max(_PATCH, channels) or not x.is_floating_point():
+            return super().multiply(x, name, bias, rows, values)
+        patches = x.unflatten(-1, (channels, window))
+        means = patches.mean(-1, keepdim=True)
+        out = super().multiply((patches - means).flatten(-2), name, bias, rows, values)
+        colours = torch.eye(channels, dtype=x.dtype, device=x.device)[:, :, None].expand(-1, -1, window)
+        return out + means.squeeze(-1).to(out.dtype) @ super().multiply(
+            colours.flatten(1), name, None, rows, values
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         dims = len(self.kernel_size)
@@ -67,7 +89,7 @@ class Int8Convolution(StandardLayer):
                 windows = windows.unfold(len(before), size, stride).movedim(-1, len(before) + 1)
         # From (batch, channels, count, size, count, size, ...) to (batch, *counts, channels * sizes).
         tokens = windows.permute(0, *range(2, 2 * dims + 2, 2), *range(1, 2 * dims + 2, 2)).flatten(dims + 1)
-        out = self._linear(tokens, "weight", self.bias).movedim(-1, 1)
+        out = self.multiply(tokens, "weight", self.bias).movedim(-1, 1)
         channels_last = dims > 1 and x.stride(1) == 1 and not x.is_contiguous()
         out = out if channels_last else out.contiguous(memory_format=torch.contiguous_format)
         return out if x is input else out[0]

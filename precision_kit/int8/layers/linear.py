@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from precision_kit import kernels
-from precision_kit.int8.config import Int8Config
+from precision_kit.int8.config import Int8Config, checked_config
 from precision_kit.int8.fast_paths import disable_fused_path
-from precision_kit.int8.layers.base import checked_config
 from precision_kit.int8.layers.registry import register
 from precision_kit.int8.layers.standard import StandardLayer
-from precision_kit.int8.weight_uses import Use
+from precision_kit.int8.layers.weight_uses import Use
 
 
 @register
@@ -36,8 +35,8 @@ class Int8Linear(StandardLayer, nn.Linear):
         torch.Size([32, 64])
     """
 
-    _float_class = nn.Linear
-    _int8_uses = Use.LINEAR | Use.MATMUL
+    float_class = nn.Linear
+    int8_uses = Use.LINEAR | Use.MATMUL
 
     def __init__(
         self,
@@ -53,7 +52,7 @@ class Int8Linear(StandardLayer, nn.Linear):
         if dtype is not None and dtype not in kernels.FLOAT_DTYPES:
             raise TypeError(f"dtype is {dtype}: an int8 layer's weights are float32, float16 or bfloat16.")
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.config = config
+        self.config, self.lends_weights = config, type(self).lends_weights
         disable_fused_path(self)
 
     @staticmethod
@@ -61,8 +60,11 @@ class Int8Linear(StandardLayer, nn.Linear):
         return (nn.Linear,)
 
     @classmethod
-    def _count_weights(cls, module: Any) -> int:
+    def count_matrix_weights(cls, module: Any) -> int:
         return module.in_features * module.out_features  # Reading the weight could run a parametrization.
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._linear(input, "weight", self.bias)
+        if getattr(input, "is_nested", False) and input.layout == torch.strided:  # An encoder's.
+            return torch.nested.as_nested_tensor([self.forward(tokens) for tokens in input.unbind()])
+        own = self._parameters  # Asking for the attribute would cost two Python calls.
+        return self.multiply(input, "weight", self.bias if "bias" not in own else own["bias"])  # noqa: SIM401

@@ -6,21 +6,25 @@ from torch import nn
 
 from precision_kit.int8.layers.base import Int8Layer
 from precision_kit.int8.layers.registry import register
-from precision_kit.int8.weight_uses import Use, uses_of
+from precision_kit.int8.layers.weight_uses import Use, uses_of
 
 
 @register
 class Int8RawWeights(Int8Layer):
     """Mixed into the module by `convert_to_int8`. Its own forward pass runs, and reads operands."""
 
-    _int8_uses = Use.LINEAR | Use.MATMUL
+    int8_uses = Use.LINEAR | Use.MATMUL
 
     @classmethod
-    def _recognises(cls, module: nn.Module) -> bool:
-        return bool(cls._matrix_names(module))
+    def recognises(cls, module: nn.Module) -> bool:
+        return bool(cls.find_matrices(module))
+
+    @classmethod
+    def keeps_forward(cls, float_class: type) -> bool:
+        return True
 
     @staticmethod
-    def _matrix_names(module: Any) -> tuple[str, ...]:
+    def find_matrices(module: Any) -> tuple[str, ...]:
         if isinstance(module, Int8Layer):
             return module._weight_names
         return tuple(

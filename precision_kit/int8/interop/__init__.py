@@ -1,0 +1,1 @@
+"""All that int8 layers need from transformers and peft beyond their public interfaces."""

@@ -1,0 +1,1 @@
+"""The int8 products as differentiable functions of tensors. Nothing here knows of modules."""
