@@ -75,6 +75,7 @@ def test_a_record_that_takes_the_name_of_another(tmp_path):
         pk.load_checkpoint(path, model=network())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_directory(tmp_path, chance, count=60):
     path = shutil.copytree(ROOT / "tests/data/checkpoints-v1/fsdp.pt", tmp_path / "a.pt")
 
@@ -89,6 +90,7 @@ def test_a_checkpoint_directory(tmp_path, chance, count=60):
         assert count_refusals(file, chance, count, load, DamagedError) > count / 2
 
 
+@pytest.mark.slow
 def test_an_int8_file(tmp_path, chance, count=400):
     path, fresh, model = tmp_path / "a.safetensors", network(), network()
     pk.convert_to_int8(model, config=pk.Int8Config(grad_input=False))

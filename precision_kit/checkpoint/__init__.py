@@ -1,10 +1,10 @@
 """Saving and resuming training, in one process or on many ranks."""
 
 from precision_kit.checkpoint.errors import CheckpointError
+from precision_kit.checkpoint.formats.scalers import convert_scaler_state
 from precision_kit.checkpoint.load import LoadResult, load_checkpoint
 from precision_kit.checkpoint.manager import CheckpointManager
 from precision_kit.checkpoint.save import save_checkpoint
-from precision_kit.checkpoint.scalers import convert_scaler_state
 
 __all__ = [
     "CheckpointError",

@@ -1,6 +1,5 @@
 """Loading: everything is checked first, on every rank, and only then changed."""
 
-import contextlib
 import copy
 import datetime
 import logging
@@ -12,21 +11,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_kit._files import FileChangedError, FileError, FilePath, checked_path, format_names
+from precision_kit._files import FileChangedError, FileError, FilePath, checked_path
 from precision_kit._files.reader import FileReader
-from precision_kit._modules import check_module
 from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.coordinator import RankCoordinator
-from precision_kit.checkpoint.errors import ChangedError
-from precision_kit.checkpoint.optimizer import OptimizerPlan, fill_masters
-from precision_kit.checkpoint.reader import open_checkpoint
-from precision_kit.checkpoint.scheduler import scheduler_state
-from precision_kit.checkpoint.snapshot import check_stateful
-from precision_kit.checkpoint.stateful import StatefulPlan
-from precision_kit.checkpoint.stored_shards import preload
-from precision_kit.checkpoint.weights import WeightsPlan
-from precision_kit.rng import check_rng_state, set_rng_state
+from precision_kit.checkpoint.arguments import LoadRequest
+from precision_kit.checkpoint.errors import ChangedError, NotFiniteError
+from precision_kit.checkpoint.formats.opening import open_checkpoint
+from precision_kit.checkpoint.origins import note_origin
+from precision_kit.checkpoint.ranks.coordinator import RankCoordinator
+from precision_kit.checkpoint.restore.run import RunPlan
 
 _ATTEMPTS = 5  # To open a checkpoint that a writer keeps replacing.
 
@@ -51,28 +44,6 @@ class LoadResult:
     extra: dict[Any, Any]
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-@dataclass
-class LoadRequest:
-    """The arguments of a load."""
-
-    model: nn.Module
-    optimizer: Optimizer | None
-    scheduler: Any
-    stateful: Mapping[str, Any] | None
-    mode: str
-    strict: bool
-    trusted: bool
-
-    def check(self) -> None:
-        check_module(self.model)
-        check_stateful(self.optimizer, self.scheduler, self.stateful)
-        if self.mode not in ("resume", "eval", "pretrain"):
-            raise ValueError(f"mode must be 'resume', 'eval' or 'pretrain', got {self.mode!r}.")
-        for name in ("strict", "trusted"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, got {value!r}.")
 
 
 def load_checkpoint(
@@ -102,7 +73,8 @@ def load_checkpoint(
         stateful: More objects to restore, under the names with which they were saved.
         mode: "resume" loads everything, the random generators included. "eval" loads the weights, the
             counters and `stateful`. "pretrain" loads only the weights, to start a new run from them.
-        strict: If False, keys that only the model or only the file has are reported, not refused.
+        strict: If False, keys that only the model or only the file has are reported, not refused, and an
+            optimizer, a scheduler or another object whose state the file lacks starts afresh.
         collective: Whether all ranks of the process group make this call together. Pass False to load on
             one rank alone.
         trusted: Unpickle any object in the file, which lets the file run any code.
@@ -123,11 +95,11 @@ def load_checkpoint(
         >>> result.step, result.extra
         (100, {'best': 0.9})
     """
-    path = checked_path(path)
+    place = checked_path(path)
     request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted)
-    with RankCoordinator(f"load {path}", collective, timeout) as ranks:
+    with RankCoordinator(f"load {Path(path)}", collective, timeout) as ranks:
         ranks.run(request.check)  # No rank opens the file before all are here: one may still be writing it.
-        return load_with(ranks, path, request)
+        return load_with(ranks, place, request)
 
 
 def load_with(ranks: RankCoordinator, path: Path, request: LoadRequest) -> LoadResult:
@@ -141,9 +113,10 @@ def load_with(ranks: RankCoordinator, path: Path, request: LoadRequest) -> LoadR
             if not attempts_left:
                 raise
     ranks.run(load.apply)
-    if load.notes and not ranks.rank:
+    note_origin(request.model, path)
+    if load.plan.notes and not ranks.rank:
         verb = "Resumed from" if request.mode == "resume" else "Loaded"
-        logger.warning("%s %s, but %s.", verb, path, "; ".join(load.notes))
+        logger.warning("%s %s, but %s.", verb, path, "; ".join(load.plan.notes))
     return load.result
 
 
@@ -172,81 +145,21 @@ class _Load:
     def prepare(self) -> dict[Path, int]:
         """Return the fingerprints of the files that were read."""
         request, names = self._request, ModelNames(self._request.model)
-        parts = ("optimizer", "scheduler") if request.mode == "resume" else ()
-        needed = ["model", *(part for part in parts if getattr(request, part) is not None)]
+        resume = request.mode == "resume"
+        parts = [part for part in ("optimizer", "scheduler") if resume and getattr(request, part) is not None]
         try:
-            contents = open_checkpoint(self._reader, self._ranks, names, request.optimizer, needed)
-            state = contents.optimizer if "optimizer" in needed else contents.masters
-            preload([contents.model, state], names.state.values())
-            self._plan(names, contents)
+            contents = open_checkpoint(self._reader, self._ranks, names, request, ["model", *parts])
+            if request.finite_only and contents.finite is False:
+                raise NotFiniteError("Its weights or its optimizer's state hold NaN or infinity.")
+            self.plan = RunPlan(request, names, contents)
+            step, epoch = (0, 0) if request.mode == "pretrain" else (contents.step, contents.epoch)
+            extra = copy.deepcopy(contents.extra)
+            self.result = LoadResult(step, epoch, extra, self.plan.missing, self.plan.unexpected)
         except RecursionError as error:
             raise FileError("its data are nested too deeply to be copied.") from error
         self._reader.check_unchanged()
         return self._reader.fingerprints
 
-    def _plan(self, names: ModelNames, contents: Contents) -> None:
-        request, resume = self._request, self._request.mode == "resume"
-        optimizer, scheduler = (request.optimizer, request.scheduler) if resume else (None, None)
-        if not resume:
-            contents.notes.clear()
-        self.notes = contents.notes
-        self._weights = weights = WeightsPlan(names, contents, request.strict)
-        self._optimizer: OptimizerPlan | None = None
-        self._scheduler_state = None
-        if optimizer is not None and contents.optimizer is not None:
-            self._optimizer = OptimizerPlan(optimizer, names, weights, contents, request.strict)
-            if self._optimizer.used_scalers and contents.scaler_key:
-                del contents.extra[contents.scaler_key]
-        elif optimizer is not None:
-            self.notes.append("the optimizer starts afresh, as no state of one was loaded")
-        groups = None if self._optimizer is None else self._optimizer.groups
-        if scheduler is not None and contents.scheduler is not None:
-            self._scheduler_state = scheduler_state(scheduler, contents, groups)
-            if optimizer is None:
-                self.notes.append("the learning rate is not restored, as no optimizer was passed")
-        elif scheduler is not None:
-            self.notes.append("the scheduler starts afresh, as no state of one was loaded")
-        stateful = request.stateful or {}
-        if resume and (unused := [repr(name) for name in contents.stateful if name not in stateful]):
-            self.notes.append(f"its {format_names(unused)} are not loaded, as stateful= does not name them")
-        if stateful and request.mode == "pretrain":
-            self.notes.append(f"mode='pretrain' leaves {format_names(map(repr, stateful))} as they were")
-            stateful = {}
-        self._stateful = StatefulPlan(stateful, contents, request.strict, optimizer, groups)
-        self._rng = copy.deepcopy(contents.rng) if resume else None
-        if self._rng is not None:
-            try:
-                check_rng_state(self._rng)
-            except ValueError as error:
-                raise FileError(f"its random generators cannot be restored ({error.__cause__!r}).") from error
-        step, epoch = (0, 0) if request.mode == "pretrain" else (contents.step, contents.epoch)
-        self.result = LoadResult(
-            step, epoch, copy.deepcopy(contents.extra), weights.missing, weights.unexpected
-        )
-
     def apply(self) -> None:
-        """The weights come last: the others run code that we cannot check, but can undo."""
-        optimizer, scheduler = self._request.optimizer, self._request.scheduler
-        with contextlib.ExitStack() as undo:
-            try:
-                if self._optimizer is not None:
-                    undo.callback(self._optimizer.undo)
-                    self._optimizer.apply()
-                if self._scheduler_state is not None:
-                    undo.callback(scheduler.load_state_dict, copy.copy(scheduler.state_dict()))
-                    scheduler.load_state_dict(self._scheduler_state)
-            except FileError:
-                raise
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
-                raise FileError(f"the optimizer or the scheduler refused its state ({error!r}).") from error
-            self._stateful.apply_undoable(undo)
-            self._weights.apply()
-            self._stateful.apply_modules()
-            undo.pop_all()
-        if optimizer is not None and (self._optimizer is None or self._optimizer.is_standard):
-            fill_masters(optimizer, self._weights)
-        if self._optimizer is not None:
-            self._optimizer.refresh_after_load()
-        if self._rng is not None:
-            set_rng_state(self._rng)
+        self.plan.apply()
         self._reader.check_unchanged()

@@ -3,26 +3,26 @@
 import contextlib
 import datetime
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_kit._files import FileError, FilePath, check_links, checked_path, format_names, leftover_of
+from precision_kit._files import FileError, FilePath
 from precision_kit._warnings import warn_caller
-from precision_kit.checkpoint import shards
-from precision_kit.checkpoint.background import HostBuffer, join_writer, start_writer
-from precision_kit.checkpoint.coordinator import RankCoordinator
-from precision_kit.checkpoint.errors import CheckpointError, DamagedError
-from precision_kit.checkpoint.load import LoadRequest, LoadResult, load_with
-from precision_kit.checkpoint.reader import stored_as_finite
+from precision_kit.checkpoint.arguments import LoadRequest, SaveRequest, checked_counter
+from precision_kit.checkpoint.background import HostBuffer
+from precision_kit.checkpoint.errors import CheckpointError, DamagedError, NotFiniteError
+from precision_kit.checkpoint.formats.opening import stored_as_finite
+from precision_kit.checkpoint.load import LoadResult, load_with
+from precision_kit.checkpoint.origins import identity, take_origin
+from precision_kit.checkpoint.ranks.coordinator import RankCoordinator
+from precision_kit.checkpoint.ranks.writer import Writer, join_writer
 from precision_kit.checkpoint.save import Save
-from precision_kit.checkpoint.snapshot import SaveRequest, checked_counter
-
-_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.pt")
+from precision_kit.checkpoint.steps import StepDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,10 @@ def _at_least(name: str, value: Any, least: int) -> int:
     return number
 
 
-def _is_complete(path: Path) -> bool:
-    """A link that leads nowhere counts, so that loading it is an error and not a fresh start."""
-    return path.is_file() or (path / shards.INDEX).is_file() or (path.is_symlink() and not path.exists())
-
-
 class CheckpointManager:
-    """Keeps the newest checkpoints of one run in a directory, and resumes from the newest that is whole.
+    """Keeps the newest checkpoints of one run in a directory, and resumes from the newest that is sound.
+
+    A save after the run has gone back moves the later steps into a subfolder, such as abandoned-1.
 
     Args:
         directory: Where the checkpoints go, as step-00000100.pt and so on. The first save creates it.
@@ -47,7 +44,8 @@ class CheckpointManager:
             one that does not is kept too.
 
     Raises:
-        ValueError: If `directory` is a file, or `keep` is less than 1.
+        ValueError: If `directory` is a file or a checkpoint, or `keep` is less than 1.
+        FileNotFoundError: If `directory` lies behind a link that leads nowhere.
 
     Example:
         >>> model, manager = nn.Linear(4, 2), pk.CheckpointManager("run", keep=2)
@@ -59,16 +57,27 @@ class CheckpointManager:
         (300, [200, 300])
     """
 
-    _buffer: HostBuffer | None = None
-    _error: BaseException | None = None  # Of a background save, until a call raises it.
-    _nonfinite: frozenset[int] = frozenset()  # Steps that are known not to be finite.
-
     def __init__(self, directory: FilePath, keep: int | None = 3) -> None:
-        self.directory = checked_path(directory, "directory")
-        if self.directory.is_file():
-            raise ValueError(f"{self.directory} is a file: give a directory, or use load_checkpoint.")
+        self._folder = StepDirectory(directory)
+        self._label = Path(directory)  # Ranks compare this, as they may reach one disk by different paths.
         self.keep = None if keep is None else _at_least("keep", keep, 1)
-        self._damaged: set[int] = set()
+        self._buffer = HostBuffer()
+        self._writer: Writer | None = None
+        self._resumed_from: Path | None = None  # Since the last save.
+        self._saved_models: WeakSet[nn.Module] = WeakSet()
+        self._passed_over: set[int] = set()
+        self._nonfinite: set[int] = set()  # Steps that this manager saved with NaN or infinity.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"directory": self.directory, "keep": self.keep}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CheckpointManager.__init__(self, state["directory"], state["keep"])
+
+    @property
+    def directory(self) -> Path:
+        """The directory, as an absolute path without links."""
+        return self._folder.root
 
     def __repr__(self) -> str:
         return f"CheckpointManager({str(self.directory)!r}, keep={self.keep})"
@@ -82,28 +91,17 @@ class CheckpointManager:
         Returns:
             The checkpoint's path.
         """
-        return self.directory / f"step-{_at_least('step', step, 0):08d}.pt"
-
-    def _entries(self) -> list[Path]:
-        check_links(self.directory)
-        return list(self.directory.iterdir()) if self.directory.exists() else []
-
-    def _named_steps(self) -> list[int]:
-        return sorted(int(match[1]) for path in self._entries() if (match := _NAME.fullmatch(path.name)))
+        return self._folder.path(_at_least("step", step, 0))
 
     @property
     def steps(self) -> list[int]:
         """The steps whose saves finished, oldest first."""
-        while True:
-            named = self._named_steps()
-            complete = [step for step in named if _is_complete(self.path(step))]
-            if complete == named or named == self._named_steps():  # Else a writer has just pruned one.
-                return complete
+        return self._folder.steps()
 
     @property
     def latest_step(self) -> int | None:
-        """The newest step that is not known to be damaged, or None if there is none."""
-        return max(set(self.steps) - self._damaged, default=None)
+        """The newest step that `load` has not passed over, or None if there is none."""
+        return max(set(self.steps) - self._passed_over, default=None)
 
     def save(
         self,
@@ -121,6 +119,7 @@ class CheckpointManager:
     ) -> Path:
         """Save a checkpoint as `save_checkpoint` does, and then delete the older ones beyond `keep`.
 
+        Steps after this one, or after the one that the run has just loaded, are set aside.
         If a background save is still running, this waits for it first, and raises any error that it met.
 
         Args:
@@ -140,7 +139,8 @@ class CheckpointManager:
             The checkpoint's path.
 
         Raises:
-            CheckpointError: If the state cannot be stored, or the new file does not read back.
+            CheckpointError: If the state cannot be stored, or is not finite and would replace a step that
+                is, or if the new file does not read back.
             TimeoutError: If a rank does not make the call in time.
         """
         self.wait()
@@ -148,17 +148,28 @@ class CheckpointManager:
             raise TypeError(f"background must be True or False, got {background!r}.")
         path, step = self.path(step), _at_least("step", step, 0)
         with contextlib.ExitStack() as stack:
-            ranks = stack.enter_context(RankCoordinator(f"save {path}", collective, timeout))
-            ranks.share(lambda: self._before_save(step))
+            call = f"save {self._label / path.name}"
+            ranks = stack.enter_context(RankCoordinator(call, collective, timeout))
+            ranks.share(self._folder.clear_leftovers)
             save = Save(ranks, path)
             save.prepare(SaveRequest(model, optimizer, scheduler, stateful, step, epoch, extra))
             if background:
-                self._buffer = self._buffer or HostBuffer()
                 save.copy_to_host(self._buffer)
-                start_writer(lambda: self._finish_in_background(ranks, save, step))
+            origin = self._take_origin(model)
+            aside = ranks.share(lambda: self._make_way(step, origin))
+
+            def finish() -> None:
+                with ranks:
+                    save.write(lambda: self._refuse_to_replace_finite(step))
+                    ranks.share(lambda: self._after_save(step, save.finite, aside))
+                    self._passed_over = {other for other in self._passed_over if other < step}
+
+            if background:
+                self._writer = Writer(path, finish)
+                self._writer.start()
                 stack.pop_all()
             else:
-                self._finish(ranks, save, step)
+                finish()
         return path
 
     def wait(self) -> None:
@@ -167,58 +178,64 @@ class CheckpointManager:
         If no save is running, this returns at once.
         """
         join_writer()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        if self._writer is not None:
+            self._writer.wait()
 
-    def _finish(self, ranks: RankCoordinator, save: Save, step: int) -> None:
-        save.write()
-        self._damaged.discard(step)
-        self._nonfinite = self._nonfinite - {step} if save.finite else self._nonfinite | {step}
-        ranks.share(lambda: self._prune(step, save.finite))
+    def _take_origin(self, model: nn.Module) -> Path | None:
+        """The checkpoint here that the run has loaded since its last save, if any."""
+        origin, resumed_from = take_origin(model, self.directory), self._resumed_from
+        is_new = identity(model) not in self._saved_models  # It may be a copy of the one that was loaded.
+        self._resumed_from = None
+        self._saved_models.add(identity(model))
+        return origin or (resumed_from if is_new else None)
 
-    def _finish_in_background(self, ranks: RankCoordinator, save: Save, step: int) -> None:
+    def _make_way(self, step: int, loaded: Path | None) -> Path:
+        """Set aside what must go before the write, and return the folder for it.
+
+        A run that has resumed can be restarted from that step again, so all later ones go now. Any other
+        has nothing to fall back on until its save is on the disk, so only a step in its way goes.
+        """
+        steps, aside = self.steps, self._folder.unused_folder()
+        origin = next((other for other in steps if self.path(other) == loaded), None)
+        abandoned = {other for other in steps if origin is not None and other > origin}
+        if step in steps[:-1] and step != origin:
+            abandoned.add(step)
+        self._folder.set_aside(sorted(abandoned), aside)
+        return aside
+
+    def _is_finite(self, step: int) -> bool | None:
+        """Whether a saved step is finite, or None if it does not say or cannot be read."""
         try:
-            with ranks:
-                self._finish(ranks, save, step)
-        except BaseException as error:
-            self._error = error
-            # The process may end without another call.
-            logger.error("The background save of %s failed: %s", self.path(step), str(error))
+            return step not in self._nonfinite and stored_as_finite(self.path(step))
+        except (FileError, OSError):
+            return None
 
-    def _before_save(self, step: int) -> None:
-        """Clear what killed saves left, and point out later steps."""
-        for path in self._entries():
-            if _NAME.fullmatch(leftover_of(path.name) or ""):
-                path.unlink(missing_ok=True)
-            elif _NAME.fullmatch(path.name) and path.is_dir() and not _is_complete(path):
-                shards.remove(path)
-        if later := [other for other in self.steps if other > step and other not in self._damaged]:
-            warn_caller(
-                f"Saving step {step}, but {self.directory} also holds step {format_names(later)}, from which "
-                "load() would resume. Delete those, or give this run a directory of its own."
+    def _refuse_to_replace_finite(self, step: int) -> None:
+        if self._is_finite(step):
+            raise FileError(
+                f"this state holds NaN or infinity, and would replace the finite step {step}. To keep both, "
+                "save it as a later step."
             )
 
-    def _prune(self, saved: int, finite: bool) -> None:
+    def _after_save(self, saved: int, finite: bool, aside: Path) -> None:
+        self._folder.set_aside([step for step in self.steps if step > saved], aside)
+        self._nonfinite = {step for step in self._nonfinite if step < saved} | (set() if finite else {saved})
         if self.keep is None:
             return
         older = [step for step in self.steps if step < saved]
-        whole = [step for step in older if step not in self._damaged]
-        kept = set([*whole, saved][-self.keep :])
+        sound = [step for step in older if step not in self._passed_over]
+        kept = set([*sound, saved][-self.keep :])
         if not finite and not kept.issuperset(older):
-            kept |= self._up_to_last_finite(saved, whole)
-        for path in (self.path(step) for step in older if step not in kept):
-            shards.remove(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+            kept |= self._up_to_last_finite(saved, sound)
+        for step in older:
+            if step not in kept:
+                self._folder.delete(step)
 
     def _up_to_last_finite(self, saved: int, older: list[int]) -> set[int]:
         """The newest finite step that reads back, and any newer ones that do not say whether they are."""
         kept = set()
         for step in reversed(older):
-            try:
-                finite = step not in self._nonfinite and stored_as_finite(self.path(step))
-            except (FileError, OSError):
-                finite = None
-            if finite is not False:
+            if (finite := self._is_finite(step)) is not False:
                 kept.add(step)
             if finite:
                 logger.warning(
@@ -246,14 +263,14 @@ class CheckpointManager:
         If a background save is still running, this waits for it first, and raises any error that it met.
 
         Args:
-            step: The step to load. By default it is the newest, and a damaged one is passed over with a
-                warning.
+            step: The step to load. By default it is the newest, and one that is damaged or holds NaN or
+                infinity is passed over with a warning.
             model: The model to load the weights into.
             optimizer: The optimizer to restore.
             scheduler: The learning-rate scheduler to restore.
             stateful: More objects to restore, under the names with which they were saved.
             mode: "resume", "eval" or "pretrain", as in `load_checkpoint`.
-            strict: If False, keys that only the model or only the file has are reported, not refused.
+            strict: If False, state that only the run or only the file has is reported, not refused.
             collective: Whether all ranks of the process group make this call together.
             trusted: Unpickle any object in the file, which lets the file run any code.
             timeout: How many seconds to wait for the other ranks.
@@ -263,12 +280,12 @@ class CheckpointManager:
 
         Raises:
             FileNotFoundError: If `step` was given, and has no checkpoint.
-            CheckpointError: If the checkpoint does not fit, or if every step that could serve is damaged.
+            CheckpointError: If the checkpoint does not fit, or if every step was passed over.
             TimeoutError: If a rank does not make the call in time.
         """
         self.wait()
-        request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted)
-        call = f"load {self.directory if step is None else self.path(step)}"
+        request = LoadRequest(model, optimizer, scheduler, stateful, mode, strict, trusted, step is None)
+        call = f"load {self._label if step is None else self._label / self.path(step).name}"
         with RankCoordinator(call, collective, timeout) as ranks:
             ranks.run(request.check)  # No rank looks before all are here: one may still be writing.
             steps = ranks.run(lambda: self.steps, self._common_steps)
@@ -276,7 +293,15 @@ class CheckpointManager:
                 return self._load_newest(ranks, request, steps)
             if step not in steps:
                 raise FileNotFoundError(f"{self.directory} has no step {step}. It has {steps or 'none'}.")
-            return load_with(ranks, self.path(step), request)
+            return self._load_step(ranks, request, _at_least("step", step, 0))
+
+    def _load_step(self, ranks: RankCoordinator, request: LoadRequest, step: int) -> LoadResult:
+        ranks.call = f"load {self._label / self.path(step).name}"
+        result = load_with(ranks, self.path(step), request)
+        self._passed_over.discard(step)
+        if request.mode == "resume":
+            self._resumed_from = self.path(step)
+        return result
 
     def _common_steps(self, seen: list[list[int]]) -> list[list[int]]:
         """Rank 0's steps for every rank. It looks last, so a writer can only have added to theirs."""
@@ -294,9 +319,8 @@ class CheckpointManager:
     ) -> LoadResult | None:
         while steps:
             step = steps.pop()
-            ranks.call = f"load {self.path(step)}"
             try:
-                return load_with(ranks, self.path(step), request)
+                return self._load_step(ranks, request, step)
             except TimeoutError:
                 raise
             except (CheckpointError, OSError) as error:
@@ -304,12 +328,15 @@ class CheckpointManager:
                 if step not in present and present:  # A writer has pruned it since it was listed.
                     steps = list(present)
                     continue
-                if not isinstance(error, DamagedError):
+                if not isinstance(error, (DamagedError, NotFiniteError)):
                     raise
-                self._damaged.add(step)
+                self._passed_over.add(step)
+                fault = "is damaged" if isinstance(error, DamagedError) else "is not finite"
                 if not steps:
                     raise CheckpointError(
-                        f"All steps in {self.directory} are damaged. Delete them to start afresh. {error}"
+                        f"All steps in {self.directory} are damaged or not finite. If the model holds NaN or "
+                        "infinity on purpose, name a step with load(step). To start afresh, use another "
+                        f"directory. Step {step} {fault}. {error}"
                     ) from error
-                warn_caller(f"Step {step} is damaged, so an older step is loaded. {error}")
+                warn_caller(f"Step {step} {fault}, so an older step is loaded. {error}")
         return None

@@ -3,27 +3,30 @@
 import contextlib
 import datetime
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_kit._files import FileError, FilePath, checked_path, format_names
+from precision_kit._files import FileError, FilePath, checked_path
 from precision_kit._files.archives import write_archive
 from precision_kit._files.unpickling import user_allowed_types
-from precision_kit._files.values import is_finite
+from precision_kit._messages import format_names
 from precision_kit._tensors import is_dtensor, local_shard
+from precision_kit._values import is_finite
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint import shards
+from precision_kit.checkpoint.arguments import SaveRequest, is_optimizer
 from precision_kit.checkpoint.background import HostBuffer
-from precision_kit.checkpoint.coordinator import RankCoordinator
-from precision_kit.checkpoint.digests import digest, tensor_digest
-from precision_kit.checkpoint.encoding import KeyPath, describe, find_tensors, map_tensors
-from precision_kit.checkpoint.meta_clone import meta_like
-from precision_kit.checkpoint.snapshot import Experts, SaveRequest, capture, expert_positions
+from precision_kit.checkpoint.formats import shards
+from precision_kit.checkpoint.formats.encoding import KeyPath, describe, find_tensors, map_tensors
+from precision_kit.checkpoint.formats.experts import Experts, expert_positions
+from precision_kit.checkpoint.formats.snapshot import capture
+from precision_kit.checkpoint.formats.stored_shards import meta_like
+from precision_kit.checkpoint.ranks.coordinator import RankCoordinator
+from precision_kit.checkpoint.ranks.digests import digest, tensor_digest
 
 
 def save_checkpoint(
@@ -70,9 +73,9 @@ def save_checkpoint(
         >>> pk.load_checkpoint("last.pt", model=model, optimizer=optimizer).step
         100
     """
-    path = checked_path(path)
-    with RankCoordinator(f"save {path}", collective, timeout) as ranks:
-        save = Save(ranks, path)
+    place = checked_path(path)
+    with RankCoordinator(f"save {Path(path)}", collective, timeout) as ranks:
+        save = Save(ranks, place)
         save.prepare(SaveRequest(model, optimizer, scheduler, stateful, step, epoch, extra))
         save.write()
 
@@ -113,7 +116,7 @@ class Save:
         self._ranks, self._path, self._allowed = ranks, path, user_allowed_types()
         self.finite = True
         self._state: dict[str, Any] = {}
-        self._parameter_names: frozenset[str] = frozenset()
+        self._trained: set[str] = set()  # The model's keys that need gradients.
         self._folder: str | None = None  # Of the shards, if a directory is written.
         self._payload: dict[str, Any] = {}  # What this rank writes or sends, and the tensors to check.
         self._by_rank: list[str] = []  # The keys of `stateful` whose states differ between ranks.
@@ -132,24 +135,36 @@ class Save:
         else:
             contents, own = state, list(tensors)
         checked = [
-            # A buffer may be a mask of infinities.
-            (
-                local_shard(tensors[key_path]),
-                key_path[0] == "model" and key_path[1] not in self._parameter_names,
-            )
+            (local_shard(tensors[key_path]), may_be_infinite)
             for key_path in own
-            if key_path[0] in ("model", "optimizer")
+            if (may_be_infinite := self._may_be_infinite(key_path, request)) is not None
         ]
         self._state, self._payload = {}, {"contents": contents, "checked": checked}
+
+    def _may_be_infinite(self, key_path: KeyPath, request: SaveRequest) -> bool | None:
+        """Whether only NaN in this tensor means that the run has diverged. None if no value does.
+
+        A buffer or a frozen parameter may be a mask of infinities.
+        """
+        if key_path[0] == "stateful":
+            owner = (request.stateful or {})[key_path[1]]
+            return True if isinstance(owner, nn.Module) else False if is_optimizer(owner) else None
+        if key_path[0] == "model":
+            return key_path[1] not in self._trained
+        return False if key_path[0] in ("optimizer", "outside") else None
 
     def copy_to_host(self, buffer: HostBuffer) -> None:
         """Copy what this rank writes, so that training may go on during `write`."""
         self._ranks.run(lambda: self._payload.update(buffer.copy(self._payload)))
 
-    def write(self) -> None:
-        """Write this rank's part. When all ranks have, rank 0 completes the checkpoint."""
+    def write(self, if_not_finite: Callable[[], None] = lambda: None) -> None:
+        """Write this rank's part. When all ranks have, rank 0 completes the checkpoint.
+
+        Args:
+            if_not_finite: Rank 0 calls this before it completes such a checkpoint. It may raise to stop that.
+        """
         try:
-            self._ranks.run(self._write_local, self._commit)
+            self._ranks.run(self._write_local, lambda results: self._commit(results, if_not_finite))
         finally:
             self._payload.clear()
             if self._index is not None:  # Delete the shards of a save that will not be committed.
@@ -160,7 +175,8 @@ class Save:
     def _manifest(self, request: SaveRequest) -> RankManifest | None:
         names = ModelNames(request.model)
         self._state, experts = capture(names, request), expert_positions(names, request.optimizer)
-        self._parameter_names, tensors = frozenset(names.parameters), find_tensors(self._state)
+        self._trained = {key for key, param in names.parameters.items() if param.requires_grad}
+        tensors = find_tensors(self._state)
         spread = [*experts, *(describe(path) for path, tensor in tensors.items() if is_dtensor(tensor))]
         if spread and not self._ranks.collective:
             raise FileError(
@@ -182,9 +198,9 @@ class Save:
             for top in ("model", "extra", "stateful")
             for key, item in summary[top].items()
         }
-        entries["optimizer",] = digest((summary["optimizer"], summary["parameter_names"]))
+        entries["optimizer",] = digest((summary["optimizer"], summary["parameter_names"], summary["outside"]))
         held = {key_path: shard for key_path, shard in found.items() if shard is not None}
-        return RankManifest(experts, self._parameter_names, held, entries)
+        return RankManifest(experts, frozenset(names.parameters), held, entries)
 
     def _plan(self, manifests: list[Any]) -> list[Any]:
         """For a directory, each rank's `WritePlan`. For one file, its `_Differences`."""
@@ -236,8 +252,10 @@ class Save:
             write_archive(shards.rank_file(self._path, self._folder, rank), contents, self._allowed)
         return finite, contents if rank and self._folder is None else None
 
-    def _commit(self, results: list[Any]) -> list[None]:
+    def _commit(self, results: list[Any], if_not_finite: Callable[[], None]) -> list[None]:
         path, self.finite = self._path, all(finite for finite, _ in results)
+        if not self.finite:
+            if_not_finite()
         if self._index is None:
             contents = {**self._payload["contents"], "other_ranks": [sent for _, sent in results[1:]]}
         else:

@@ -8,6 +8,7 @@ from torch import nn
 
 import precision_kit as pk
 from precision_kit.checkpoint import save
+from precision_kit.checkpoint.background import HostBuffer
 from tests.checkpoint.runs import assert_same, build, state_of, train, trained
 from tests.helpers import run_python
 
@@ -112,6 +113,7 @@ def test_types_that_were_allowed_at_the_call_are_written(tmp_path, gate):
     assert manager.load(model=nn.Linear(1, 1), trusted=True).extra["settings"].size == 3
 
 
+@pytest.mark.slow
 def test_the_process_does_not_exit_before_the_save_ends(tmp_path):
     script = """
 import sys, threading, torch, precision_kit as pk
@@ -125,3 +127,65 @@ manager.save(7, model=model, background=True)
     run_python("-c", script, tmp_path, timeout=120)
     assert pk.CheckpointManager(tmp_path).load(model=(model := nn.Linear(2500, 2000))).step == 7
     assert model.weight.eq(1).all()
+
+
+EXITS = """
+import multiprocessing, os, signal, sys, threading, time, torch, precision_kit as pk
+from precision_kit.checkpoint import save
+
+def run(ending):
+    def write(*args):
+        threading.main_thread().join(60 if ending == "interrupted" else 0.2)
+        if ending != "interrupted":
+            raise OSError("disk is full")
+        for _ in range(600):  # Ctrl-C, until the process gives up.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+            if sys.stdout is not sys.__stdout__:
+                break
+
+    save.write_archive, manager = write, pk.CheckpointManager(sys.argv[1])
+    manager.save(1, model=torch.nn.Linear(1, 1), background=True)
+    if ending == "handled":
+        try:
+            manager.wait()
+        except OSError:
+            pass
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+log = open(os.path.join(sys.argv[1], "log"), "w")
+for ending in ("handled", "failed") * (sys.argv[2] == "failed"):
+    process = multiprocessing.get_context("fork").Process(target=run, args=(ending,))
+    process.start(), process.join()
+    log.write(f"{process.exitcode} ")
+run(sys.argv[2])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+@pytest.mark.parametrize(("ending", "log"), [("failed", "0 120 "), ("interrupted", "")])
+def test_a_process_whose_last_save_is_lost_fails_and_still_closes_its_files(tmp_path, ending, log):
+    result = run_python("-c", EXITS, tmp_path, ending, timeout=120, check=False)
+    assert result.returncode == 120 and "step-00000001.pt did not finish" in result.stderr, result.stderr
+    assert (tmp_path / "log").read_text() == log
+
+
+def test_pinned_blocks_waste_little_and_are_used_again(monkeypatch):
+    monkeypatch.setattr(torch, "empty", lambda size, empty=torch.empty, **_: empty(size, dtype=torch.uint8))
+    buffer, sizes = HostBuffer(), [3072] * 100 + [64] * 500
+    places = buffer._places(sizes, pinned=True)
+    blocks = list(buffer._blocks)
+    assert all(len(block).bit_count() == 1 for block in blocks) and sum(map(len, blocks)) < 1.02 * sum(sizes)
+    for number, place in enumerate(places):
+        place[:] = number % 251
+    again = buffer._places(sizes, pinned=True)
+    assert all(len(place) == sizes[n] and (place == n % 251).all() for n, place in enumerate(again))
+
+
+@pytest.mark.cuda
+def test_the_copy_from_a_gpu_is_pinned():
+    state = [torch.randn(1000, device="cuda") for _ in range(20)]
+    copies = HostBuffer().copy(state)
+    assert all(copy.is_pinned() for copy in copies)
+    assert_same(copies, state)

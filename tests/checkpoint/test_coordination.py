@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import threading
 import time
 from unittest import mock
@@ -14,11 +15,14 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import precision_kit as pk
-from precision_kit.checkpoint import coordinator, save
+from precision_kit.checkpoint import save
+from precision_kit.checkpoint.ranks import coordinator
 from tests.checkpoint.runs import assert_same, network, refused, state_of, train
 from tests.checkpoint.test_ranks import replicated, sharded, whole
 from tests.checkpoint.test_stateful import Shadow
 from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
 
 
 def in_the_background(device, folder):
@@ -59,6 +63,28 @@ def in_the_background(device, folder):
     for step in (4, 5):
         pk.CheckpointManager(manager.directory, keep=1).save(step, **run)
     assert manager.steps == [2, 5]
+    with pytest.warns(UserWarning, match="Step 5 is not finite"):
+        assert manager.load(**run).step == 2
+    manager.save(3, **run, background=True)
+    manager.wait()
+    assert (manager.steps, pk.CheckpointManager(manager.directory / "abandoned-1").steps) == ([3], [5])
+
+
+def with_more_than_one_optimizer(device, folder):
+    """The second is sharded and has masters. Each rank has its own value of a parameter outside the model."""
+
+    def build(seed):
+        one, other = sharded(device, seed), sharded(device, seed + 2)
+        outside = nn.Parameter(torch.rand(3, device=device))
+        third = torch.optim.SGD([outside], 0.1)
+        stateful = {"critic": other["model"], "second": other["optimizer"], "third": third}
+        return train(one, range(seed % 3)), train(other, range(seed % 3)), outside, stateful
+
+    (first, *saved, stateful), (second, *loaded, live) = build(2), build(30)
+    pk.save_checkpoint(folder / "several.pt", **first, stateful=stateful)
+    pk.load_checkpoint(folder / "several.pt", **second, stateful=live)
+    assert_same((whole(live), loaded[1].data), (whole(stateful), saved[1].data))
+    pk.save_checkpoint(folder / "later.pt", **first, stateful=stateful)
 
 
 def on_disks_of_their_own(device, folder):
@@ -98,6 +124,7 @@ def from_torch_distributed_checkpoint(device, folder):
 
 def on_two_ranks(device, folder):
     in_the_background(device, folder)
+    with_more_than_one_optimizer(device, folder)
     on_disks_of_their_own(device, folder)
     return from_torch_distributed_checkpoint(device, folder)
 
@@ -129,6 +156,13 @@ def test_one_process_joins_the_shards_of_torch_distributed_checkpoint(two, name,
     refused(path, {"model": model}, "is missing", trusted=True)
 
 
+@pytest.mark.parametrize("source", ["later.pt/*/rank-00001.pt", "several.pt/*/rank-00000.pt"])
+def test_the_file_of_another_save_or_rank_is_not_mixed_in(two, tmp_path, source):
+    path = shutil.copytree(two[0] / "several.pt", tmp_path / "a.pt")
+    shutil.copy(next(two[0].glob(source)), next(path.glob("*/rank-00001.pt")))
+    refused(path, sharded(torch.device("cpu"), 1), "of another save or another rank")
+
+
 def experts_in_pairs(device, seed):
     """Tutel's marker names no group. Ranks 0 and 1 form one, and ranks 2 and 3 hold their replicas."""
     group, _ = dist.new_subgroups(2)
@@ -149,7 +183,7 @@ def save_experts(device, folder):
     pk.save_checkpoint(folder / "unplaced.pt", model=run["model"])  # Placed as by release 0.1.0.
     for name, parts in (("a.pt", ["model"]), ("unplaced.pt", ["model", "optimizer"])):
         other = experts_in_pairs(device, 10)
-        pk.load_checkpoint(folder / name, **{part: other[part] for part in parts})
+        pk.load_checkpoint(folder / name, **{part: other[part] for part in parts}, mode="eval")
         assert_same(other["model"].state_dict(), run["model"].state_dict())
     return copy.deepcopy(state_of(run)["model"])
 

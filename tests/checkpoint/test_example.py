@@ -10,6 +10,7 @@ from examples import resumable_training
 from tests.helpers import python_env
 
 
+@pytest.mark.slow
 def test_the_example_ends_the_same_after_a_kill(tmp_path, monkeypatch, capsys):
     def arguments(name):
         options = ["--steps", "300", "--save-every", "7", "--directory", str(tmp_path / name)]

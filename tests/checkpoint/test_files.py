@@ -147,6 +147,40 @@ def test_an_archive_that_was_compressed_loads(path):
     assert pk.load_checkpoint(packed, **build()).extra["mark"].eq(1.5).all()
 
 
+def test_a_record_that_is_marked_as_a_directory_is_damage(path):
+    """torch would return its tensor unfilled."""
+    marked = path.with_name("marked.pt")
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(marked, "w") as target:
+        for info in source.infolist():
+            data = source.read(info)
+            info.external_attr |= 0x10 * info.filename.endswith("data/0")
+            target.writestr(info, data)
+    refused(marked, build(), "is damaged")
+
+
+@pytest.mark.parametrize("copy_bytes", [0, 1 << 20])
+def test_safetensors_with_the_scales_of_mx_formats(path, monkeypatch, copy_bytes):
+    monkeypatch.setattr(opened, "COPY_BYTES", copy_bytes)
+    scales, model = torch.tensor([0.25, 8]).to(torch.float8_e8m0fnu), torch.nn.Module()
+    model.register_buffer("scales", torch.ones(2).to(scales.dtype))
+    save_file({"scales": scales}, path)
+    pk.load_checkpoint(path, model=model)
+    assert model.scales.float().tolist() == [0.25, 8]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.index.json"])
+def test_files_of_tensors_that_are_named_as_json(tmp_path, name):
+    first, second = network(), network()
+    pk.save_checkpoint(tmp_path / name, model=first)
+    pk.load_checkpoint(tmp_path / name, model=second)
+    assert_same(second.state_dict(), first.state_dict())
+    pk.convert_to_int8(first)
+    pk.convert_int8_model_to_inference_mode(first)
+    pk.save_int8(first, tmp_path / name)
+    pk.load_int8(third := network(), tmp_path / name)
+    assert_same(third.state_dict(), first.state_dict())
+
+
 UNPICKLED = []
 
 
@@ -248,6 +282,7 @@ def test_a_full_disk_leaves_the_old_file(path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_kills_while_saving_lose_nothing():
     options = ("--kills", 9, "--megabytes", 4, "--ways", "background", "blocking", "overwrite")
     output = run_python("benchmarks/checkpoint_kills.py", *options).stdout

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.optim.lr_scheduler import ChainedScheduler, MultiStepLR
 
 import precision_kit as pk
 from tests.checkpoint.runs import assert_same, build, network, refused, state_of, train, trained
@@ -30,15 +32,6 @@ def test_save_pretrained(tmp_path, shard_size, name, caplog):
     assert pk.load_checkpoint(tmp_path / name, model=second) == pk.LoadResult(None, None, {}, [], [])
     assert_same(second.state_dict(), first.state_dict())
     assert not [record for record in caplog.records if record.name.startswith("precision_kit")]
-
-
-def test_keys_that_transformers_renames_are_refused_with_the_way_out(tmp_path):
-    from transformers import MixtralConfig, MixtralForCausalLM
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
-    model = MixtralForCausalLM(MixtralConfig(vocab_size=16, num_hidden_layers=1, **sizes))
-    model.save_pretrained(tmp_path)
-    refused(tmp_path, {"model": model}, "experts.*from_pretrained")
 
 
 def write_shards(folder, state, save=save_file, name="model-{}-of-9.safetensors", index=INDEX):
@@ -89,6 +82,7 @@ def test_a_broken_folder(tmp_path, change, cause):
     refused(tmp_path, {"model": network()}, cause)
 
 
+@pytest.mark.slow
 def test_the_trainers_folder(tmp_path, caplog):
     from transformers import Trainer, TrainingArguments
 
@@ -145,6 +139,46 @@ def test_torch_distributed_checkpoint(tmp_path, layout):
     result = pk.load_checkpoint(tmp_path, **second, trusted=True)
     assert_same((result.step, result.extra), (5, {"sizes": [torch.ones(2), 3]}))
     assert_same(state_of(train_on(second)), state_of(train_on(first)))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_optimizers_and_schedules_from_torch_distributed_checkpoint(tmp_path, flat, order):
+    def make(order, rates=(0.1, 0.1)):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        groups = [{"params": [*m.parameters()][::order], "lr": r} for m, r in zip(model, rates, strict=True)]
+        optimizer = torch.optim.AdamW(groups)
+        parts = [MultiStepLR(optimizer, [3, 3] if order == 1 else [7]), MultiStepLR(optimizer, [4])]
+        return {"model": model, "optimizer": optimizer, "scheduler": ChainedScheduler(parts)}
+
+    def steps(run, count):
+        for _ in range(count):
+            run["model"](torch.ones(2)).pow(2).sum().backward()
+            run["optimizer"].step(), run["optimizer"].zero_grad(), run["scheduler"].step()
+        return state_of(run)["model"], run["scheduler"].get_last_lr()
+
+    first, second = make(1, (0.1, 0.1 if order == 1 else 0.2)), make(order)
+    steps(first, 2)
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    model, optimizer = get_state_dict(first["model"], first["optimizer"], options=options)
+    dcp.save(
+        {**model, "optimizer": optimizer, "lr_scheduler": first["scheduler"], "train_state": {"step": 2}},
+        checkpoint_id=tmp_path,
+    )
+    assert pk.load_checkpoint(tmp_path, **second, trusted=True).step == 2
+    assert_same(steps(second, 4), steps(first, 4))
+    merged = {"model": second["model"], "optimizer": torch.optim.AdamW(second["model"].parameters())}
+    if order == -1:
+        refused(tmp_path, merged, "groups the parameters", trusted=True)
+
+
+@pytest.mark.parametrize("stale", [(0, 4), (2, 2), (3, 1)])
+def test_shards_of_an_earlier_save_on_more_ranks_are_not_mixed_in(tmp_path, stale):
+    for number, (offset, size) in enumerate([(0, 2), (2, 2), stale], 1):
+        places, values = {"w": {"saved_offsets": [offset]}}, {"w": torch.full((size,), float(number))}
+        name = f"shard-0000{number}-model-00001-of-00001.safetensors"
+        save_file(values, tmp_path / name, {"DCP_SHARDING_INFO": json.dumps(places)})
+    refused(tmp_path, {"model": torch.nn.ParameterDict({"w": torch.zeros(4)})}, "of different saves")
 
 
 def train_on(run):

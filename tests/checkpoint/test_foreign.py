@@ -29,10 +29,10 @@ def used_scaler():
     return scaler
 
 
-def resume(path, model, optimizer, target=None):
+def resume(path, model, optimizer, target=None, has_scheduler=False):
     """Load into an fp16 run, which must then hold the fp32 run's exact weights and state."""
     run = build("fp16 weights", seed=1, model=target)
-    result = pk.load_checkpoint(path, **run)
+    result = pk.load_checkpoint(path, **(run if has_scheduler else {**run, "scheduler": None}))
     state = run["optimizer"].state_dict()
     assert_same(list(state["amp"]["master_weights"].values()), [p.detach() for p in model.parameters()])
     assert_same(state["state"], optimizer.state_dict()["state"])
@@ -99,9 +99,40 @@ def test_lightning(tmp_path):
     trainer.fit(task, torch.utils.data.DataLoader(torch.randn(12, 8), batch_size=4))
     trainer.save_checkpoint(path)
     for target in (Task().half(), network().half()):
-        result, scale, run = resume(path, task, trainer.optimizers[0], target)
+        result, scale, run = resume(path, task, trainer.optimizers[0], target, has_scheduler=True)
         assert (result.epoch, result.step, scale) == (1, 3, (128, 5))
         assert run["scheduler"].last_epoch == 1 and result.extra["hyper_parameters"] == {"rate": 0.003}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_weight_average_is_for_evaluation_and_not_for_a_resume(tmp_path):
+    import lightning
+    from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(8, 1)
+
+        def training_step(self, batch):
+            return self.net(batch).pow(2).mean()
+
+        def on_train_batch_end(self, *_):
+            self.trained = self.net.weight.detach().clone()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    callbacks = [EMAWeightAveraging(), ModelCheckpoint(tmp_path, "a")]
+    quiet = {"logger": False, "enable_progress_bar": False, "default_root_dir": tmp_path}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet)
+    trainer.fit(task := Task(), torch.utils.data.DataLoader(torch.randn(12, 8), batch_size=4))
+    assert not torch.equal(task.net.weight, task.trained)  # It ends with the average.
+    resumed, average, evaluated = nn.Linear(8, 1), Task(), Task()
+    pk.load_checkpoint(tmp_path / "a.ckpt", model=resumed, stateful={"state_dict": average})
+    pk.load_checkpoint(tmp_path / "a.ckpt", model=evaluated, mode="eval")
+    assert torch.equal(resumed.weight, task.trained)
+    assert_same([average.state_dict(), evaluated.state_dict()], [task.state_dict()] * 2)
 
 
 APEX = OrderedDict(loss_scaler0={"loss_scale": 128.0, "unskipped": 2})
@@ -142,9 +173,10 @@ def test_layouts(tmp_path, layout):
     scheduler = {**build()["scheduler"].state_dict(), "last_epoch": 7}
     stored, scale, extra = layouts(model.state_dict(), optimizer.state_dict(), scheduler)[layout]
     torch.save({**stored, "epoch": np.int64(7)}, tmp_path / "a.pt")
-    result, loaded_scale, run = resume(tmp_path / "a.pt", model, optimizer)
+    has_scheduler = any("scheduler" in key for key in stored)
+    result, loaded_scale, run = resume(tmp_path / "a.pt", model, optimizer, None, has_scheduler)
     assert (loaded_scale, set(result.extra), result.epoch) == (scale, extra, 7)
-    assert run["scheduler"].last_epoch == (7 if any("scheduler" in key for key in stored) else 0)
+    assert run["scheduler"].last_epoch == (7 if has_scheduler else 0)
 
 
 def test_an_amp_optimizer_saved_by_hand_keeps_its_masters(tmp_path):
@@ -158,21 +190,22 @@ def test_an_amp_optimizer_saved_by_hand_keeps_its_masters(tmp_path):
     assert_same([param.detach() for param in wide["model"].parameters()], list(masters.values()))
 
 
-def test_what_cannot_be_used_comes_back_in_extra(tmp_path, caplog):
+def test_what_cannot_be_used_comes_back_in_extra(tmp_path):
     model = network()
     several = [stepped(model).state_dict()] * 2
     harmless = [np.arange(3), np.array(["a"]), np.float32(1), Path("a"), torch.__version__, b"", range(2)]
     stored = {"optimizer_states": several, "scaler": used_scaler().state_dict(), "harmless": harmless}
     torch.save({"state_dict": model.state_dict(), **stored}, tmp_path / "a.pt")
-    assert_same(pk.load_checkpoint(tmp_path / "a.pt", model=model, optimizer=stepped(model)).extra, stored)
-    assert "2 optimizers are left in extra['optimizer_states']" in caplog.text
+    run = {"model": model, "optimizer": stepped(model)}
+    refused(tmp_path / "a.pt", run, r"2 optimizers come back in extra\['optimizer_states'\]")
+    assert_same(pk.load_checkpoint(tmp_path / "a.pt", **run, strict=False).extra, stored)
 
 
 def test_settings_under_the_keys_of_states_are_extras(tmp_path, caplog):
     stored = {"amp": {"loss_scale": "dynamic"}, "optimizer": {"name": "adam", "betas": [0.9, 0.99]}}
     torch.save({"model": network().state_dict(), **stored}, tmp_path / "a.pt")
-    assert pk.load_checkpoint(tmp_path / "a.pt", **build()).extra == stored
-    assert "the optimizer starts afresh" in caplog.text and "optimizers are left" not in caplog.text
+    assert pk.load_checkpoint(tmp_path / "a.pt", **build(), strict=False).extra == stored
+    assert "no state of an optimizer, so that starts afresh" in caplog.text
 
 
 def test_apexs_fused_adam_counts_steps_by_group(tmp_path):

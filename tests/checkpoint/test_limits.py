@@ -7,7 +7,7 @@ from torch import nn
 
 import precision_kit as pk
 from precision_kit._files import archives
-from precision_kit.checkpoint import encoding
+from precision_kit.checkpoint.formats import encoding
 
 
 def doubled(value, times):
@@ -47,6 +47,7 @@ def test_the_deepest_nesting_loads(tmp_path):
     assert round_trip(tmp_path, nested(1, 99), background=True) == nested(1, 99)
 
 
+@pytest.mark.slow
 def test_a_long_list_loads(tmp_path):
     assert round_trip(tmp_path, list(range(200_000))) == list(range(200_000))
 

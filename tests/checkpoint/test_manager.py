@@ -101,14 +101,6 @@ def test_a_step_that_is_too_new_or_does_not_fit_is_not_passed_over(tmp_path):
         load(manager)
 
 
-def test_going_back_keeps_the_new_step_and_warns_of_the_later_ones(tmp_path):
-    manager = pk.CheckpointManager(tmp_path, keep=1)
-    save(manager, 30)
-    with pytest.warns(UserWarning, match="also holds step 30"):
-        save(manager, 5)
-    assert manager.steps == [5, 30]
-
-
 def test_bad_arguments(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="is a file"):
@@ -136,7 +128,7 @@ def test_the_last_finite_step_outlasts_any_that_are_not(tmp_path, caplog, broken
         manager.wait()
         if step == 5:
             assert manager.steps == [1, 4, 5] and "Step 1, the last finite one, is kept" in caplog.text
-            assert manager.load(**run).step == 5 and "optimizer state hold NaN" in caplog.text
+            assert manager.load(5, **run).step == 5 and "optimizer state hold NaN" in caplog.text
             tensor = {**model.state_dict(), **run["optimizer"].state[model.weight]}[broken]
     assert manager.steps == [5, 6]
 

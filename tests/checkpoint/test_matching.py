@@ -46,7 +46,7 @@ def test_wrappers_on_either_side_do_not_matter(tmp_path, wrap_saved):
         for name, parts in (("ours.pt", ["model", "optimizer"]), ("bare.pt", ["model"])):
             run = build("fp32", seed=1)
             wrapped = wrap(nn.Sequential(*run["model"]))
-            pk.load_checkpoint(tmp_path / name, **{**run, "model": wrapped})
+            pk.load_checkpoint(tmp_path / name, **{part: run[part] for part in parts} | {"model": wrapped})
             assert_same([state_of(run)[part] for part in parts], [expected[part] for part in parts])
 
 
@@ -157,7 +157,12 @@ def test_a_state_dict_once_loaded_with_assign_does_not_replace_the_parameters(tm
 
 def test_int8_codes_never_reach_a_float_layer(tmp_path):
     pk.save_checkpoint(tmp_path / "a.pt", model=int8_network(inference=True))
-    refused(tmp_path / "a.pt", {"model": pk.convert_to_float(int8_network())}, "call convert_to_int8")
+    refused(
+        tmp_path / "a.pt",
+        {"model": pk.convert_to_float(int8_network())},
+        "call convert_to_int8",
+        strict=False,
+    )
     torch.save({"weight": torch.ones(2, 2, dtype=torch.int8), "SCB": torch.ones(2)}, tmp_path / "bnb.pt")
     refused(tmp_path / "bnb.pt", {"model": nn.Linear(2, 2)}, "int8 codes", strict=False)
 
@@ -248,10 +253,19 @@ def test_a_scheduler_of_other_parts_is_refused(tmp_path):
     refused(tmp_path / "a.pt", chained(step, step, step), "has 2 parts, and this one 3")
 
 
-def test_a_scheduler_without_its_optimizer_is_pointed_out(tmp_path, caplog):
-    pk.save_checkpoint(tmp_path / "a.pt", **trained())
-    pk.load_checkpoint(tmp_path / "a.pt", **{**build(), "optimizer": None})
-    assert "the learning rate is not restored" in caplog.text
+def test_a_scheduler_without_its_optimizer_goes_on_at_the_saved_rate(tmp_path):
+    first, second = steps(grouped([0], [1, 2]), 6), grouped([0], [1, 2])
+    pk.save_checkpoint(tmp_path / "a.pt", **first)
+    pk.load_checkpoint(tmp_path / "a.pt", **{**second, "optimizer": None})
+    assert steps(second, 2)["scheduler"].get_last_lr() == steps(first, 2)["scheduler"].get_last_lr()
+
+
+@pytest.mark.parametrize("lacking", ["optimizer", "scheduler"])
+def test_a_strict_resume_needs_every_state(tmp_path, lacking):
+    pk.save_checkpoint(tmp_path / "a.pt", **{**trained(), lacking: None}, step=5)
+    refused(tmp_path / "a.pt", build(), f"no state of an? {lacking}.*strict=False")
+    for options in ({"strict": False}, {"mode": "eval"}):
+        assert pk.load_checkpoint(tmp_path / "a.pt", **build(), **options).step == 5
 
 
 def test_without_names_the_order_must_fit(tmp_path):
@@ -280,19 +294,9 @@ def test_a_scheduler_that_refuses_its_state_undoes_the_optimizer(tmp_path):
     refused(tmp_path / "a.pt", {**second, "scheduler": Picky()}, "not mine")  # Its fp32 scalars stay fp32.
 
 
-def test_parameters_outside_the_model_are_pointed_out(tmp_path):
-    def make():
-        run = plain_run(torch.optim.Adam)
-        run["optimizer"].add_param_group({"params": [nn.Parameter(torch.ones(2))]})
-        run["optimizer"].param_groups[1]["params"][0].grad = torch.randn(2)
-        return run
-
-    first, second = make(), make()
-    first["optimizer"].step()
-    with pytest.warns(UserWarning, match="1 of the optimizer's parameters are not in the model"):
-        pk.save_checkpoint(tmp_path / "a.pt", **first)
-    pk.load_checkpoint(tmp_path / "a.pt", **second)
-    assert_same(state_of(second), state_of(first))
+def test_the_optimizer_of_another_model_is_refused(tmp_path):
+    first, second = plain_run(torch.optim.Adam), plain_run(torch.optim.Adam)
+    pk.save_checkpoint(tmp_path / "a.pt", **first)
     refused(tmp_path / "a.pt", {**second, "optimizer": first["optimizer"]}, "none of the optimizer's")
 
 

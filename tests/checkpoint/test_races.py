@@ -14,7 +14,8 @@ from torch import nn
 import precision_kit as pk
 from precision_kit._files import opened, reader
 from precision_kit.checkpoint import manager as manager_module
-from precision_kit.checkpoint import weights
+from precision_kit.checkpoint import steps
+from precision_kit.checkpoint.restore import weights
 from tests.helpers import ROOT
 
 
@@ -62,7 +63,7 @@ def test_a_mapped_file_that_is_rewritten_in_place_is_not_loaded_silently(tmp_pat
         pk.load_checkpoint(path, model=filled(0))
 
 
-@pytest.mark.parametrize("moment", [(manager_module, "_is_complete"), (manager_module, "load_with")])
+@pytest.mark.parametrize("moment", [(steps, "_is_complete"), (manager_module, "load_with")])
 def test_a_reader_follows_a_writer_that_prunes(tmp_path, monkeypatch, moment):
     writer = pk.CheckpointManager(tmp_path, keep=1)
     writer.save(1, model=filled(1))
@@ -110,6 +111,7 @@ def test_weights_that_change_during_a_save_cost_no_checkpoint(tmp_path, monkeypa
     assert manager.load(model=model).step == 1 and holds(model, 1)
 
 
+@pytest.mark.slow
 def test_loads_on_several_threads(tmp_path):
     torch.save({"model": filled(1).state_dict(), "args": argparse.Namespace(a=1)}, path := tmp_path / "a.pt")
     usual = sys.getswitchinterval()

@@ -19,8 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import precision_kit as pk
 from examples.moe_layer import MoELayer
-from precision_kit.checkpoint import coordinator, save, shards
-from precision_kit.checkpoint.digests import tensor_digest
+from precision_kit.checkpoint import save
+from precision_kit.checkpoint.formats import shards
+from precision_kit.checkpoint.ranks import coordinator
+from precision_kit.checkpoint.ranks.digests import tensor_digest
 from tests.checkpoint.runs import PRECISIONS, assert_same, build, network, refused, state_of, train
 from tests.ranks import run_ranks
 
@@ -101,6 +103,7 @@ def step_5(root, name):
     return root / name / "step-00000005.pt"
 
 
+@pytest.mark.slow
 def test_ddp_fsdp_and_experts_resume_exactly_with_int8_layers_too(two):
     root, (first, second) = two
     assert step_5(root, "ddp").is_file() and step_5(root, "fsdp").is_dir()
@@ -110,6 +113,7 @@ def test_ddp_fsdp_and_experts_resume_exactly_with_int8_layers_too(two):
         torch.load(path, weights_only=True)
 
 
+@pytest.mark.slow
 def test_one_process_loads_ddp_and_fsdp_but_not_experts(two):
     root, (saved, _) = two
     run = build(seed=1)
@@ -181,6 +185,7 @@ def back_on_two_ranks(device, folder):
     return whole(run)
 
 
+@pytest.mark.slow
 def test_other_world_sizes_and_replicated_experts(two, tmp_path):
     root, saved = two
     run = sharded(torch.device("cpu"), 1)
@@ -356,10 +361,12 @@ def unusual(device, folder):
 
 
 @pytest.mark.parametrize("scenario", [failing, absent, restarted])
+@pytest.mark.slow
 def test_what_goes_wrong_on_one_rank_is_raised_on_all(tmp_path, scenario):
     run_ranks(2, scenario, tmp_path)
 
 
+@pytest.mark.slow
 def test_other_placements_and_state_that_nothing_describes(tmp_path):
     run_ranks(2, unusual, tmp_path)
     refused(tmp_path / "unmarked.pt", {"model": nn.Linear(2, 2)}, "Load it on 2 ranks, not 1")

@@ -23,6 +23,7 @@ def resume_all(folder, device):
         torch.save(state_of(train(run, range(step, 10))), f"{folder}/{number}.end")
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(tmp_path, device):
     expected = []
     for number, (precision, fused) in enumerate(CASES):
@@ -172,8 +173,8 @@ def test_plain_and_wrapped_optimizers_load_each_other(tmp_path, caplog):
     assert plain.param_groups[0]["fused"] and plain.param_groups[0]["lr"] == 0.01 * np.cos(0.5)
     pk.save_checkpoint(tmp_path / "b.pt", model=model, optimizer=plain)
     second = build(seed=1)
-    pk.load_checkpoint(tmp_path / "b.pt", **second)
-    assert "the scheduler starts afresh" in caplog.text
+    pk.load_checkpoint(tmp_path / "b.pt", **second, strict=False)
+    assert "no state of a scheduler, so that starts afresh" in caplog.text
     assert_same(precise_weights(second), precise_weights(first))
     assert_same(*(state_of(run)["optimizer"]["state"] for run in (second, first)))
 

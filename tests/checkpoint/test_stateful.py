@@ -5,53 +5,10 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 import precision_kit as pk
 from tests.checkpoint.runs import assert_same, build, network, refused, state_of, train, trained
-
-SAMPLERS = {
-    "shuffle": lambda data: {"shuffle": True},
-    "workers": lambda data: {"shuffle": True, "num_workers": 1},
-    "generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
-    "generator and workers": lambda data: SAMPLERS["generator"](data) | {"num_workers": 1},
-    "set_epoch": lambda data: {"sampler": DistributedSampler(data, 2, 0), "drop_last": True},
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("stop", [(0, "start"), (1, 1), (1, 3), (1, "end")])
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_a_loader_goes_on_with_the_same_batches_and_draws(tmp_path, sampler, stop):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    def make(seed):
-        torch.manual_seed(seed)
-        data = list(range(16 if sampler == "set_epoch" else 8))
-        return StatefulDataLoader(data, 2, **SAMPLERS[sampler](data))
-
-    def epochs(loader, first, save):
-        seen = []
-        for epoch in range(first, 3):
-            if sampler == "set_epoch":
-                loader.sampler.set_epoch(epoch)
-            save((epoch, "start"), epoch, seen)
-            for index, batch in enumerate(loader):
-                seen.append((batch.tolist(), torch.rand(1).item()))
-                save((epoch, index), epoch, seen)
-            save((epoch, "end"), epoch + 1, seen)
-        return seen
-
-    def save(position, epoch, seen):
-        if position == stop:
-            pk.save_checkpoint(tmp_path / "a.pt", model=nn.ReLU(), stateful={"loader": first}, epoch=epoch)
-            seen.clear()
-
-    expected = epochs(first := make(0), 0, save)
-    epoch = pk.load_checkpoint(
-        tmp_path / "a.pt", model=nn.ReLU(), stateful={"loader": (second := make(1))}
-    ).epoch
-    assert epochs(second, epoch, lambda *_: None) == expected
 
 
 def companions(run):
@@ -105,16 +62,6 @@ def test_a_second_amp_optimizer_resumes_exactly(tmp_path):
     assert_same([state_of(train(run, range(5, 9))) for run in second], expected)
 
 
-@pytest.mark.filterwarnings("ignore:'set_vital'")
-def test_a_loaders_position_means_nothing_at_another_world_size(tmp_path):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    stateful, path = {"loader": StatefulDataLoader(range(4))}, tmp_path / "a.pt"
-    pk.save_checkpoint(path, model=nn.ReLU(), stateful=stateful)
-    torch.save({**torch.load(path), "world_size": 2}, path)
-    refused(path, {"model": nn.ReLU()}, "world size was 2, not 1", stateful=stateful)
-
-
 def test_a_name_on_one_side_only(saved, caplog):
     run = build("fp32")
     refused(saved[0], run, r"no state for stateful\['other'\].*'ema'", stateful={"other": network()})
@@ -155,6 +102,19 @@ def test_another_tools_ema_and_a_state_from_extra(tmp_path):
             tmp_path / name, model=network(), stateful={"state_dict_ema": (own := copy.deepcopy(ema))}
         )
         assert_same(own.state_dict(), stored)
+
+
+def test_another_tools_second_optimizer_is_matched_by_its_names(tmp_path):
+    def make(order):
+        model, critic = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+        return model, {"critic": critic, "second": torch.optim.Adam([*critic.named_parameters()][::order])}
+
+    (model, first), (other, second) = make(1), make(-1)
+    first["critic"](torch.ones(2)).sum().backward()
+    first["second"].step()
+    torch.save({"model": model.state_dict(), **state_of(first)}, tmp_path / "a.pt")
+    pk.load_checkpoint(tmp_path / "a.pt", model=other, stateful=second)
+    assert_same(*([run["second"].state[p] for p in run["critic"].parameters()] for run in (second, first)))
 
 
 class Shadow:

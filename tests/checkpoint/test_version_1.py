@@ -4,6 +4,7 @@ They hold `run` after one step of SGD at rate 0.5 with momentum, in which every 
 """
 
 import argparse
+import pickle
 import random
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import precision_kit as pk
-from precision_kit.checkpoint.reader import stored_as_finite
+from precision_kit.checkpoint.formats.opening import stored_as_finite
 from tests.checkpoint.runs import assert_same
 from tests.checkpoint.test_ranks import whole
 from tests.helpers import ROOT
@@ -77,11 +78,35 @@ def test_the_optional_entries():
     assert stored_as_finite(path)
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_managers_directory_whose_second_optimizer_has_no_names(monkeypatch, caplog):
+    """Step 2 holds NaN. Step 1 is one batch into a loader's epoch, and lacks the value of `outside`."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    monkeypatch.chdir(DATA)
+    manager = pickle.loads((DATA / "manager.pickle").read_bytes())
+    model = nn.Sequential(*(nn.Linear(2, 3, bias=False) for _ in range(2))).half()
+    outside = nn.Parameter(torch.tensor(5.0))
+    first, second = (
+        pk.AmpOptimizer(torch.optim.SGD(params, lr=0.1, momentum=0.9), module)
+        for params, module in (([model[0].weight, outside], model), ([model[1].weight], model[1]))
+    )
+    loader = StatefulDataLoader(range(8), 2, shuffle=True, generator=torch.Generator())
+    with pytest.warns(pk.PrecisionKitWarning, match="Step 2 is not finite"):
+        manager.load(model=model, optimizer=first, stateful={"second": second, "loader": loader})
+    for optimizer, layer in zip((first, second), model, strict=True):
+        assert torch.equal(optimizer.master(layer.weight), WEIGHT - 2**-13)
+        assert optimizer.state_dict()["state"][0]["momentum_buffer"].eq(2**-12).all()
+    assert outside == 5 and "no values for 1 of the optimizer's parameters" in caplog.text
+    assert [torch.cat(list(loader)).tolist() for _ in "ab"] == [[2, 6, 7, 3, 1, 0], [0, 5, 1, 4, 7, 6, 2, 3]]
+
+
 def check_all(device):
     for name in ("ddp", "fsdp", "experts"):
         check(name, name, device)
     test_the_optional_entries()
 
 
+@pytest.mark.slow
 def test_on_two_ranks():
     run_ranks(2, check_all)

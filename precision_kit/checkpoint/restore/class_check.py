@@ -1,11 +1,10 @@
 """Telling whether a saved optimizer or scheduler is of the same class as the live one."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from torch.optim import Optimizer
-
-from precision_kit._files import FileError, format_names
+from precision_kit._files import FileError
+from precision_kit._messages import format_names
+from precision_kit.checkpoint.arguments import class_name
 
 # How a step is computed belongs to the machine that resumes, not to the run.
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -16,18 +15,6 @@ _INCIDENTAL = {
     *("base_momentum", "max_momentum", "verbose", "_get_lr_called_within_step", "_is_initial", "_last_lr"),
 }
 WEIGHTS_ONLY_HINT = "To load the weights alone, pass mode='eval' or leave out the {}."
-
-
-def inner_optimizers(optimizer: Any) -> Sequence[Any]:
-    """The optimizers that a wrapper holds, or else the optimizer itself."""
-    return getattr(optimizer, "optimizers", None) or [getattr(optimizer, "optimizer", optimizer)]
-
-
-def class_name(value: Any) -> str | None:
-    """The name of torch's own optimizer or scheduler class behind `value`, if it has one."""
-    if isinstance(value, Optimizer) and len(inner := inner_optimizers(value)) == 1:
-        value = inner[0]
-    return type(value).__name__ if type(value).__module__.startswith("torch.optim") else None
 
 
 def check_class(what: str, live: Any, saved_class: str | None, ours: Any, theirs: Any) -> None:

@@ -3,10 +3,12 @@
 Its own loader checks no checksum and passes over a missing shard, so the blocks are read here.
 """
 
+import copy
 import functools
 import json
 import math
 import pickle
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,9 +22,10 @@ from precision_kit._files.archives import ZIP_SIGNATURE, load_archive_bytes
 from precision_kit._files.reader import FileReader
 from precision_kit._files.state_dicts import MODEL_KEYS, is_state_dict
 from precision_kit._files.unpickling import UnsafePickleError
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.foreign import read_foreign
-from precision_kit.checkpoint.stored_shards import Saved, StoredShards
+from precision_kit._values import same_values
+from precision_kit.checkpoint.formats.contents import Contents
+from precision_kit.checkpoint.formats.foreign import read_foreign
+from precision_kit.checkpoint.formats.stored_shards import Saved, StoredShards
 
 METADATA = ".metadata"
 SAFETENSORS_SHARDS = "shard-*-model-*.safetensors"
@@ -31,10 +34,19 @@ SHARDING_KEY = "DCP_SHARDING_INFO"
 Block = tuple[Sequence[int], Sequence[int], Callable[[], Tensor]]  # Offsets, sizes, and how to read it.
 
 
+def _mixed(key: str) -> FileError:
+    return DamagedFileError(
+        f"its shards hold more than one version of {key}, so they are of different saves. A save on fewer "
+        "ranks leaves the last files of an earlier one: delete those, or save to an empty folder."
+    )
+
+
 def _joined(key: str, shape: Sequence[int], dtype: torch.dtype, blocks: list[Block]) -> Saved:
     blocks = [block for block in blocks if math.prod(block[1])]
-    if sum(math.prod(sizes) for _, sizes, _ in blocks) != math.prod(shape):
+    if (count := sum(math.prod(sizes) for _, sizes, _ in blocks)) < math.prod(shape):
         raise DamagedFileError(f"the shards of {key} do not make up the whole tensor: a file is missing.")
+    if count > math.prod(shape):
+        raise _mixed(key)
     if len(blocks) < 2:
         return blocks[0][2]() if blocks else torch.empty(shape, dtype=dtype, device="cpu")
     rows = [(number, 0, *offsets, *sizes) for number, (offsets, sizes, _) in enumerate(blocks)]
@@ -70,13 +82,31 @@ def _as_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
             state = {**{key: value for key, value in state.items() if key not in model}, "model": model}
     if "optim" in state and "optimizer" not in state:
         state["optimizer"] = state.pop("optim")
-    optimizer = state.get("optimizer")
-    if isinstance(optimizer, dict) and isinstance(optimizer.get("param_groups"), list):
-        # The writer turns every key into a string, also the numbers of an optimizer's parameters.
-        ids = {str(key): key for group in optimizer["param_groups"] for key in group["params"]}
-        for parent, name in ((optimizer, "state"), (optimizer.get("amp", {}), "master_weights")):
-            parent[name] = {ids.get(key, key): value for key, value in parent.get(name, {}).items()}
+    if isinstance(counters := state.get("train_state"), dict) and "step" in counters:
+        state.setdefault("step", counters["step"])
+    for optimizer in state.values():
+        if isinstance(optimizer, dict) and isinstance(optimizer.get("param_groups"), list):
+            # The writer turns every key into a string, also the numbers of an optimizer's parameters.
+            ids = {str(key): key for group in optimizer["param_groups"] for key in group["params"]}
+            for parent, name in ((optimizer, "state"), (optimizer.get("amp", {}), "master_weights")):
+                parent[name] = {ids.get(key, key): value for key, value in parent.get(name, {}).items()}
     return state
+
+
+def with_live_keys(saved: Any, live: Any) -> Any:
+    """Give the dicts in a saved state the class of the live ones, and the keys that became strings."""
+    if isinstance(saved, list) and isinstance(live, (list, tuple)):
+        return [with_live_keys(*pair) for pair in zip(saved, [*live, *[None] * len(saved)], strict=False)]
+    if not (isinstance(saved, dict) and isinstance(live, dict)):
+        return saved
+    keys = {str(key): key for key in live}
+    if live and {type(key) for key in live} == {int}:  # The saved ones may be others, as milestones may.
+        keys |= {key: int(key) for key in saved if re.fullmatch(r"-?[0-9]+", str(key))}
+    result = copy.copy(live)
+    result.clear()
+    for key, value in saved.items():
+        result[keys.get(key, key)] = with_live_keys(value, live.get(keys.get(key, key)))
+    return result
 
 
 def read_dcp(reader: FileReader, folder: Path) -> Contents:
@@ -117,7 +147,9 @@ def read_dcp(reader: FileReader, folder: Path) -> Contents:
             values[key] = _joined(key, entry.size, entry.properties.dtype, blocks)
         else:
             values[key] = read(key, None)
-    return read_foreign(_as_checkpoint(_unflattened(values, metadata.planner_data or {})))
+    contents = read_foreign(_as_checkpoint(_unflattened(values, metadata.planner_data or {})))
+    contents.string_keys = True
+    return contents
 
 
 def read_dcp_safetensors(reader: FileReader, folder: Path) -> Contents:
@@ -127,10 +159,15 @@ def read_dcp_safetensors(reader: FileReader, folder: Path) -> Contents:
         tensors, metadata = reader.read(path)
         try:
             sharding = json.loads(metadata[SHARDING_KEY])
-            for key, tensor in tensors.items():
-                found[key][tuple(sharding[key]["saved_offsets"])] = tensor
+            offsets = {key: tuple(sharding[key]["saved_offsets"]) for key in tensors}
         except (KeyError, ValueError) as error:
             raise FileError(f"{path.name} does not say where its shards belong ({error!r}).") from error
+        for key, tensor in tensors.items():
+            first = found[key].setdefault(offsets[key], tensor)
+            if not first.numel():
+                found[key][offsets[key]] = tensor
+            elif tensor.numel() and not (first.dtype == tensor.dtype and same_values(first, tensor)):
+                raise _mixed(key)
     model = {}
     for key, shards in found.items():
         ends = [[start + size for start, size in zip(at, t.shape, strict=True)] for at, t in shards.items()]

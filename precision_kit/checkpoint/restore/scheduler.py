@@ -1,15 +1,20 @@
 """Checking a saved scheduler against the live one."""
 
+import contextlib
 import copy
 import inspect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from precision_kit._files import FileError, format_names
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from precision_kit._files import FileError
+from precision_kit._messages import format_names
 from precision_kit._torch_private import INNER_STATES_KEY, NOT_BY_GROUP_KEYS, inner_schedulers
-from precision_kit.checkpoint.class_check import WEIGHTS_ONLY_HINT, check_class, class_name
-from precision_kit.checkpoint.contents import Contents
+from precision_kit.checkpoint.arguments import class_name
+from precision_kit.checkpoint.restore.class_check import WEIGHTS_ONLY_HINT, check_class
 
 _PROGRESS = {"last_epoch", "last_step", "verbose"}  # Arguments that are not part of the schedule.
 
@@ -56,12 +61,14 @@ def _is_setting(value: Any) -> bool:
     return all(isinstance(item, (int, float, str, type(None))) for item in items)
 
 
-def scheduler_state(scheduler: Any, contents: Contents, groups: list[Any] | None) -> Any:
-    """The state to load into `scheduler`. `groups` is the optimizer's, if it is loaded too."""
-    state, live = copy.deepcopy(contents.scheduler), scheduler.state_dict()
+def scheduler_state(
+    scheduler: Any, state: Any, saved_class: str | None, groups: list[Any] | None, notes: list[str]
+) -> Any:
+    """The state to load into `scheduler`. `groups` is its optimizer's, if that is loaded too."""
+    state, live = copy.deepcopy(state), scheduler.state_dict()
     if not (isinstance(state, Mapping) and isinstance(live, Mapping)):
         return state
-    check_class("scheduler", scheduler, contents.scheduler_class, live, state)
+    check_class("scheduler", scheduler, saved_class, live, state)
     _check_parts(scheduler, live, state)
     regrouped = groups is not None and groups != list(range(len(groups)))
     resized = len(state.get("base_lrs", ())) != len(live.get("base_lrs", state.get("base_lrs", ())))
@@ -71,7 +78,28 @@ def scheduler_state(scheduler: Any, contents: Contents, groups: list[Any] | None
         )
     state = _regrouped(state, groups) if groups and regrouped else state
     if changed := _changed_settings(scheduler, live, state):
-        contents.notes.append(
+        notes.append(
             f"the scheduler takes the file's {format_names(changed)}: to change that, set it after loading"
         )
     return state
+
+
+def knows_its_rates(scheduler: Any) -> bool:
+    """Whether `restore_rates` can serve it. A subclass of torch's need not have set up what that uses."""
+    try:
+        return isinstance(scheduler, LRScheduler) and len(scheduler.get_last_lr()) == len(
+            scheduler.optimizer.param_groups
+        )
+    except AttributeError:
+        return False
+
+
+def restore_rates(scheduler: LRScheduler, undo: contextlib.ExitStack) -> None:
+    """Give an optimizer that was not loaded the rates of its loaded scheduler, which builds on them."""
+    for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+        undo.callback(_set_rate, group, float(group["lr"]))
+        _set_rate(group, float(rate))
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate

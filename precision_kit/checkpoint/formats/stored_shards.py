@@ -1,5 +1,6 @@
 """Saved tensors that lie in several pieces, and the copying of saved values into live tensors."""
 
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from precision_kit._files import FileError
 from precision_kit._tensors import HALF_DTYPES, is_dtensor, local_shard
 from precision_kit._torch_private import local_chunks
-from precision_kit.checkpoint.encoding import KeyPath, map_leaves
+from precision_kit.checkpoint.formats.encoding import KeyPath, find_tensors, map_leaves
 
 
 @dataclass(eq=False)
@@ -49,6 +50,11 @@ class StoredShards:
 
 
 Saved = Tensor | StoredShards
+
+
+def meta_like(value: Saved) -> Tensor:
+    """A tensor on the meta device with the shape and dtype of `value`."""
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
 
 def preload(saved: Any, live: Iterable[Any]) -> None:
@@ -103,6 +109,25 @@ def fill(target: Tensor, value: Saved) -> Tensor:
 def copy_like(like: Tensor, value: Saved) -> Tensor:
     """A saved value in its own dtype, on the device and in the layout of `like`."""
     return fill(torch.empty_like(like, dtype=value.dtype, requires_grad=False), value)
+
+
+def placed_like(saved: Any, live_state: Any) -> Any:
+    """A copy of a saved state, with each tensor on the device and in the layout of the live one."""
+    live = find_tensors(live_state)
+
+    def place(value: Any, key_path: KeyPath) -> Any:
+        like = live.get(key_path)
+        dense = isinstance(value, Saved) and (not isinstance(value, Tensor) or value.layout == torch.strided)
+        if (
+            dense
+            and like is not None
+            and like.shape == value.shape
+            and (is_dtensor(like) or type(like) is Tensor)
+        ):
+            return copy_like(like, value)
+        return copy.deepcopy(value)
+
+    return map_leaves(saved, place)
 
 
 def replicate(whole: Tensor, like: Any) -> Tensor:

@@ -6,28 +6,30 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from precision_kit._files import DamagedFileError, FileError, format_names
+from precision_kit._files import DamagedFileError, FileError
 from precision_kit._files.reader import FileReader
 from precision_kit._files.state_dicts import read_weights_file
+from precision_kit._messages import format_names
 from precision_kit._torch_private import state_metadata
 from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint import dcp, shards
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.coordinator import RankCoordinator
-from precision_kit.checkpoint.encoding import decode, find_tensors, map_tensors
-from precision_kit.checkpoint.folders import read_folder
-from precision_kit.checkpoint.foreign import read_foreign
-from precision_kit.checkpoint.snapshot import (
-    VERSION,
-    VERSION_KEY,
-    Experts,
-    expert_positions,
-    names_expert_groups,
-)
+from precision_kit.checkpoint.arguments import LoadRequest
+from precision_kit.checkpoint.formats import dcp, shards
+from precision_kit.checkpoint.formats.adapters import adapter_files, use_adapters
+from precision_kit.checkpoint.formats.contents import Contents
+from precision_kit.checkpoint.formats.encoding import decode, find_tensors, map_tensors
+from precision_kit.checkpoint.formats.experts import Experts, expert_positions, names_expert_groups
+from precision_kit.checkpoint.formats.folders import read_folder
+from precision_kit.checkpoint.formats.foreign import read_foreign, use_training_weights
+from precision_kit.checkpoint.formats.hugging_face import rename_as_the_library_does
+from precision_kit.checkpoint.formats.parameters import DESCRIPTION_KEY
+from precision_kit.checkpoint.formats.snapshot import VERSION, VERSION_KEY
+from precision_kit.checkpoint.ranks.coordinator import RankCoordinator
 from precision_kit.distributed import get_rank, get_world_size
 
 
-def _read_main_file(reader: FileReader, needed: Collection[str]) -> Contents | dict[str, Any]:
+def _read_main_file(
+    reader: FileReader, needed: Collection[str], adapter: Path | None = None
+) -> Contents | dict[str, Any]:
     """The dict in our own file or index, or else the contents of another tool's checkpoint."""
     path = reader.root
     if (path / shards.INDEX).is_file():
@@ -39,11 +41,10 @@ def _read_main_file(reader: FileReader, needed: Collection[str]) -> Contents | d
             return dcp.read_dcp(reader, path)
         if any(path.glob(dcp.SAFETENSORS_SHARDS)):
             return dcp.read_dcp_safetensors(reader, path)
-        return read_folder(reader, path, needed)
-    is_index = path.name.endswith(".index.json")
-    stored = (read_weights_file(reader, path) if is_index else reader.read(path)).value
+        return read_folder(reader, path, needed, adapter)
+    stored = read_weights_file(reader, path).value
     if not isinstance(stored, Mapping) or VERSION_KEY not in stored:
-        return read_foreign(stored)
+        return dataclasses.replace(read_foreign(stored), source=path)
     if stored[VERSION_KEY] != VERSION:
         raise FileError(
             f"its format is version {stored[VERSION_KEY]!r}, and this release reads version {VERSION}: "
@@ -141,6 +142,11 @@ def _source_rank(index: dict[str, Any], names: ModelNames, optimizer: Any, neede
     return layout_of_rank.index(fitting[0])
 
 
+def _goes_with_experts(state: Any) -> bool:
+    """Whether this is the state of a module or an optimizer. Any other, such as a loader's, is the rank's."""
+    return state_metadata(state) is not None or (isinstance(state, Mapping) and DESCRIPTION_KEY in state)
+
+
 def _from_directory(directory: shards.DirectoryReader, source: int, ranks: RankCoordinator) -> Contents:
     # Between them the ranks verify every file, also those that this load does not need.
     directory.verify(range(ranks.rank, directory.world_size, ranks.size))
@@ -148,26 +154,36 @@ def _from_directory(directory: shards.DirectoryReader, source: int, ranks: RankC
     if directory.world_size == get_world_size() and source != get_rank():
         own = _contents(directory.state(get_rank()))
         contents.rng = own.rng
-        # A module's state, which has metadata, goes with the experts. A loader's stays with the rank.
-        contents.stateful |= {k: state for k, state in own.stateful.items() if state_metadata(state) is None}
+        contents.stateful |= {k: state for k, state in own.stateful.items() if not _goes_with_experts(state)}
     if get_world_size() not in (1, directory.world_size):
         _leave_rng(contents, f"{directory.world_size} rank(s)")
     return contents
 
 
 def open_checkpoint(
-    reader: FileReader, ranks: RankCoordinator, names: ModelNames, optimizer: Any, needed: Collection[str]
+    reader: FileReader,
+    ranks: RankCoordinator,
+    names: ModelNames,
+    request: LoadRequest,
+    needed: Collection[str],
 ) -> Contents:
     """Return what the checkpoint at `reader.root` holds for this rank.
 
     Args:
-        optimizer: The run's, or None. It says in which group experts lie.
         needed: Which of "model", "optimizer" and "scheduler" will be loaded.
     """
-    stored, mine = _read_main_file(reader, needed), expert_positions(names, optimizer)
+    optimizer = request.optimizer  # It says in which group experts lie.
+    adapters, mine = adapter_files(reader.root, names.model), expert_positions(names, optimizer)
+    stored = _read_main_file(reader, needed, next(iter(adapters.values()), None))
     saved_experts: Experts = {}
     if isinstance(stored, Contents):
         contents = stored
+        if request.mode == "resume":
+            use_training_weights(contents)
+        if contents.source in adapters.values():
+            use_adapters(contents, reader, adapters, names, request.strict)
+        else:
+            rename_as_the_library_does(contents, names)
     else:
         try:
             if "folder" in stored:
@@ -181,7 +197,8 @@ def open_checkpoint(
         except KeyError as error:
             raise FileError(f"it lacks the entry {error}, so it was changed after it was saved.") from error
         contents.stateful_by_rank = stored.get("stateful_by_rank", [])
-        if stored.get("finite") is False:
+        contents.finite = stored.get("finite")
+        if contents.finite is False:
             contents.notes.append("its weights or optimizer state hold NaN or infinity")
     if mine and ranks.collective:
         supplied = [names.clean(key) for key in names.match(contents.model).values()]

@@ -1,17 +1,10 @@
 """A copy of a model without memory, on which a load can be tried."""
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from precision_kit._torch_private import copy_for_loading
-
-
-def meta_like(value: Any) -> Tensor:
-    """A tensor on the meta device with the shape and dtype of `value`."""
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+from precision_kit.checkpoint.formats.stored_shards import meta_like
 
 
 def meta_clone(module: nn.Module) -> nn.Module:

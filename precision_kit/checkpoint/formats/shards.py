@@ -16,22 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit._files import (
-    DamagedFileError,
-    FileChangedError,
-    FileError,
-    format_names,
-    fsync_path,
-    leftover_of,
-)
+from precision_kit._files import DamagedFileError, FileChangedError, FileError, fsync_path, leftover_of
 from precision_kit._files.reader import FileReader
-from precision_kit._files.values import is_dense
+from precision_kit._messages import format_names
 from precision_kit._tensors import is_dtensor, local_shard
-from precision_kit.checkpoint.digests import digest, tensor_digest
-from precision_kit.checkpoint.encoding import KeyPath, describe, map_tensors
-from precision_kit.checkpoint.meta_clone import meta_like
-from precision_kit.checkpoint.snapshot import VERSION, VERSION_KEY, Experts
-from precision_kit.checkpoint.stored_shards import StoredShards, offsets_of
+from precision_kit._values import is_dense
+from precision_kit.checkpoint.formats.encoding import KeyPath, describe, map_tensors
+from precision_kit.checkpoint.formats.experts import Experts
+from precision_kit.checkpoint.formats.snapshot import VERSION, VERSION_KEY
+from precision_kit.checkpoint.formats.stored_shards import StoredShards, meta_like, offsets_of
+from precision_kit.checkpoint.ranks.digests import digest, tensor_digest
 
 INDEX = "precision_kit-index.pt"
 _FOLDER = re.compile(r"shards-[0-9a-f]{16}")
@@ -149,6 +143,7 @@ class Planner:
         return {
             VERSION_KEY: VERSION,
             "folder": self.folder,
+            "save_id": self.folder,
             "tensors": tensors,
             "expert_layouts": list(layouts.values()),
             "layout_of_rank": layout_of_rank,
@@ -177,7 +172,8 @@ def rank_contents(state: dict[str, Any], plan: WritePlan) -> dict[str, Any]:
         return meta_like(tensor)
 
     rest = map_tensors(state, take_out)
-    return {"state": rest, "links": plan.links, "slots": [_compact(held[at]) for at in plan.writes]}
+    slots = [_compact(held[at]) for at in plan.writes]
+    return {"save_id": plan.folder, "state": rest, "links": plan.links, "slots": slots}
 
 
 def check_files(directory: Path, folder: str, world_size: int) -> None:
@@ -206,18 +202,22 @@ def remove(directory: Path, keep: tuple[str, ...] = ()) -> None:
 class _RankFiles(dict[int, Any]):
     """The contents of each rank's file, read when it is first asked for."""
 
-    def __init__(self, reader: FileReader, directory: Path, folder: str) -> None:
-        self._reader, self._directory, self._folder = reader, directory, folder
+    def __init__(self, reader: FileReader, directory: Path, index: dict[str, Any]) -> None:
+        self._reader, self._directory, self._index = reader, directory, index
 
     def __missing__(self, rank: int) -> Any:
-        path = rank_file(self._directory, self._folder, rank)
+        path = rank_file(self._directory, self._index["folder"], rank)
         try:
-            self[rank] = self._reader.read(path).value
+            contents = self._reader.read(path).value
         except FileNotFoundError:
             if self._reader.was_replaced(self._directory / INDEX):
                 raise FileChangedError("another process replaced or deleted it during the load.") from None
             raise DamagedFileError(f"{path} is missing: a sharded checkpoint needs all its files.") from None
-        return self[rank]
+        of_this_save = isinstance(contents, dict) and contents.get("save_id") == self._index.get("save_id")
+        if not (of_this_save and contents.get("state", {}).get("rank") == rank):
+            raise DamagedFileError(f"{path} is of another save or another rank: use another copy.")
+        self[rank] = contents
+        return contents
 
 
 class DirectoryReader:
@@ -229,7 +229,7 @@ class DirectoryReader:
                 f"{directory / INDEX} is damaged: it names the folder {index['folder']!r}."
             )
         self.index, self.world_size = index, len(index["layout_of_rank"])
-        self._files = _RankFiles(reader, directory, index["folder"])
+        self._files = _RankFiles(reader, directory, index)
 
     def verify(self, ranks: Iterable[int]) -> None:
         """Raise if the file of one of these ranks is missing or damaged."""

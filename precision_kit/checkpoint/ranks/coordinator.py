@@ -15,11 +15,12 @@ import torch
 import torch.distributed as dist
 
 from precision_kit._checks import check_number
-from precision_kit._files import DamagedFileError, FileChangedError, FileError, format_names
+from precision_kit._files import DamagedFileError, FileChangedError, FileError
+from precision_kit._messages import format_names
 from precision_kit._torch_private import default_store, process_group_timeout
-from precision_kit.checkpoint.background import join_writer
-from precision_kit.checkpoint.errors import ChangedError, CheckpointError, DamagedError
-from precision_kit.checkpoint.heartbeat import Heartbeat
+from precision_kit.checkpoint.errors import ChangedError, CheckpointError, DamagedError, NotFiniteError
+from precision_kit.checkpoint.ranks.heartbeat import Heartbeat
+from precision_kit.checkpoint.ranks.writer import join_writer
 from precision_kit.distributed import get_rank, get_world_size
 
 Timeout = float | datetime.timedelta | None
@@ -34,7 +35,12 @@ logger = logging.getLogger(__name__)
 
 # The error that all ranks raise is the last of these that any met: a writer's change explains what looks like
 # damage, and damage explains the rest.
-_ERRORS = {FileError: CheckpointError, DamagedFileError: DamagedError, FileChangedError: ChangedError}
+_ERRORS = {
+    FileError: CheckpointError,
+    NotFiniteError: NotFiniteError,
+    DamagedFileError: DamagedError,
+    FileChangedError: ChangedError,
+}
 
 
 class _Failure(NamedTuple):

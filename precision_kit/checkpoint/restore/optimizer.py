@@ -1,6 +1,8 @@
 """Checking a saved optimizer against the live one, and then loading it."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 import pickle
 from collections.abc import Callable
@@ -11,26 +13,30 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
-from precision_kit._files import FileError, format_names
+from precision_kit._files import FileError
+from precision_kit._masters import optimizer_params, weight_of
+from precision_kit._messages import format_names
 from precision_kit._tensors import HALF_DTYPES, is_dtensor
-from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint.class_check import IMPLEMENTATION, WEIGHTS_ONLY_HINT, check_class, class_name
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.scalers import apex_form
-from precision_kit.checkpoint.snapshot import parameter_names
-from precision_kit.checkpoint.stored_shards import (
+from precision_kit.checkpoint.arguments import class_name
+from precision_kit.checkpoint.formats.contents import Contents
+from precision_kit.checkpoint.formats.foreign import is_flat, listed_names, unflattened
+from precision_kit.checkpoint.formats.parameters import parameter_names
+from precision_kit.checkpoint.formats.scalers import apex_form
+from precision_kit.checkpoint.formats.stored_shards import (
     Saved,
     StoredShards,
     copy_like,
-    copy_preferring_master,
-    fill,
+    placed_like,
+    preload,
     replicate,
 )
-from precision_kit.checkpoint.weights import WeightsPlan
-from precision_kit.clipping.parameters import weight_of
-from precision_kit.optim.masters import masters_among, optimizer_params
+from precision_kit.checkpoint.restore import compact
+from precision_kit.checkpoint.restore.class_check import IMPLEMENTATION, WEIGHTS_ONLY_HINT, check_class
+from precision_kit.checkpoint.restore.parameters import ParametersPlan
+from precision_kit.optim.compact.state import is_compact
 from precision_kit.optim.state import STATE_VERSION
 
+_NOT_SETTINGS = ("params", "param_names", *IMPLEMENTATION)
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
@@ -41,6 +47,11 @@ def _setting(saved: Any, live: Any) -> Any:
     if isinstance(live, float) and isinstance(saved, Tensor):
         return saved.item()
     return copy.deepcopy(saved)
+
+
+def _settings_key(group: dict[str, Any]) -> str:
+    settings = ((key, value) for key, value in sorted(group.items()) if key not in _NOT_SETTINGS)
+    return repr([(key, value.tolist() if isinstance(value, Tensor) else value) for key, value in settings])
 
 
 def _placed(key: str, value: Any, param: Tensor) -> Any:
@@ -98,46 +109,60 @@ class OptimizerPlan:
 
     Attributes:
         groups: For each live parameter group, the number of the saved one, or None if it is new.
-        is_standard: Whether the state has torch's layout. Any other is passed to the optimizer as it is.
+        loads_own_masters: Whether the optimizer is not ours and has a layout of its own, masters included.
         used_scalers: Whether all of another tool's loss scalers will be loaded.
     """
 
     def __init__(
-        self, optimizer: Optimizer, names: ModelNames, weights: WeightsPlan, contents: Contents, strict: bool
+        self, optimizer: Optimizer, weights: ParametersPlan, contents: Contents, strict: bool
     ) -> None:
-        self._optimizer, self._saved, self._notes = optimizer, contents.optimizer, contents.notes
         self._before, self._params = optimizer.state_dict(), optimizer_params(optimizer)
-        self._masters = contents.masters
+        self._was_flat = is_flat(contents.optimizer) and "param_groups" in self._before
+        if self._was_flat:
+            state = unflattened(contents.optimizer)
+            contents = dataclasses.replace(contents, optimizer=state, parameter_names=listed_names(state))
+        self._optimizer, self._saved, self._notes = optimizer, contents.optimizer, contents.notes
+        preload(self._saved, self._params)
+        self._masters, self._weights, self._low_bits = contents.masters, weights.weights, compact.LowBits()
         self.groups: list[int | None] = list(range(len(optimizer.param_groups)))
         self.used_scalers = False
         self._amp = self._amp_entry(contents)
         self._ids: list[Any] = []  # For each live parameter, its key in the saved state or None.
         self._dtypes: dict[Tensor, torch.dtype | None] = {}  # For each live weight, the saved parameter's.
-        self.is_standard = all("param_groups" in state for state in (self._before, self._saved))
-        if not self.is_standard:
+        # A state that has not torch's layout is passed to the optimizer as it is.
+        self._is_standard = all("param_groups" in state for state in (self._before, self._saved))
+        self.loads_own_masters = not self._is_standard and self._amp is None
+        if not self._is_standard:
             check_class("optimizer", optimizer, None, self._before, self._saved)
             if "param_groups" in self._before:
                 raise FileError(
                     f"its optimizer state has no 'param_groups'. {WEIGHTS_ONLY_HINT.format('optimizer')}"
                 )
             return
-        labels = parameter_names(names, optimizer)
+        labels = parameter_names(weights.parameters, optimizer)
         if contents.parameter_names is None:
             self._match_by_position()
         else:
-            listed = [name and weights.clean_name(name) for name in contents.parameter_names]
-            self._match_by_name(names, listed, labels, strict)
+            listed = [name and weights.live_name(name) for name in contents.parameter_names]
+            self._match_by_name(weights.pair(optimizer, contents.parameter_names), listed, labels, strict)
         for group, number in zip(optimizer.param_groups, self.groups, strict=True):
             if number is not None:
                 theirs = self._saved["param_groups"][number]
                 check_class("optimizer", optimizer, contents.optimizer_class, group, theirs)
+                compact.check_groups(group, theirs)
         self._check_state(labels)
         saved_ids = [key for group in self._saved["param_groups"] for key in group["params"]]
+        self._saved_groups = {key: group for group in self._saved["param_groups"] for key in group["params"]}
         dtypes = dict(zip(saved_ids, contents.parameter_dtypes or (), strict=False))
         for key, param in zip(self._ids, self._params, strict=True):
             self._dtypes[weight_of(param)] = dtypes.get(key) or _dtype_of_moments(self._saved_state(key))
             if key in self._masters:  # Those of a file without names are known only now.
                 weights.masters[id(weight_of(param))] = self._masters[key]
+
+    @property
+    def scheduler_groups(self) -> list[int | None] | None:
+        """`groups` for a scheduler, or None if the file does not say in which order they were."""
+        return None if self._was_flat else self.groups
 
     def _amp_entry(self, contents: Contents) -> dict[str, Any] | None:
         """The "amp" entry to load. The masters are filled in place later, so that none is held twice."""
@@ -172,17 +197,11 @@ class OptimizerPlan:
         self._ids = [key for group in groups for key in group["params"]]
 
     def _match_by_name(
-        self, names: ModelNames, listed: list[str | None], labels: list[str | None], strict: bool
+        self, found: list[int | None], listed: list[str | None], labels: list[str | None], strict: bool
     ) -> None:
-        """Pair live parameters with saved ones by name. Those outside the model are paired in order."""
+        """`found` has the place among the saved parameters of each live one."""
         groups = self._saved["param_groups"]
         slots = [(number, key) for number, group in enumerate(groups) for key in group["params"]]
-        known = {id(names.parameters[name]): at for at, name in enumerate(listed) if name in names.parameters}
-        unnamed = (at for at, name in enumerate(listed) if name is None)
-        found = [
-            known.get(id(weight_of(param))) if label else next(unnamed, None)
-            for param, label in zip(self._params, labels, strict=True)
-        ]
         taken = set(found)
         fresh = [
             label or "a parameter outside the model"
@@ -198,17 +217,20 @@ class OptimizerPlan:
             raise FileError(f"{', and '.join(problems)}. To load the state of the rest, pass strict=False.")
         self._notes += problems
         self._ids = [None if at is None else slots[at][1] for at in found]
-        remaining = iter(found)
+        remaining, earlier = iter(found), set[int]()
         for index, group in enumerate(self._optimizer.param_groups):
             members = [next(remaining) for _ in group["params"]]
             sources = {slots[at][0] for at in members if at is not None}
             if not members and index < len(groups) and not groups[index]["params"]:
                 sources = {index}
-            if len(sources) > 1 or not sources.isdisjoint(self.groups[:index]):
+            if self._was_flat:  # Each parameter is a group of its own, so those with equal settings are one.
+                sources = set({_settings_key(groups[number]): number for number in sources}.values())
+            if len(sources) > 1 or not sources.isdisjoint(earlier):
                 raise FileError(
                     f"its optimizer groups the parameters of group {index} otherwise, so their settings "
                     f"cannot be restored. Build the same groups. {WEIGHTS_ONLY_HINT.format('optimizer')}"
                 )
+            earlier |= sources
             self.groups[index] = sources.pop() if sources else None
 
     def _saved_state(self, key: Any) -> dict[str, Any]:
@@ -233,6 +255,8 @@ class OptimizerPlan:
 
         Call this after the load, which gives a master to a frozen layer that was trained in the saved run.
         """
+        if any(map(is_compact, (*self._before["param_groups"], *self._saved["param_groups"]))):
+            return  # The low bits carry over.
         changes = set()
         for key, param in zip(self._ids, optimizer_params(self._optimizer), strict=True):
             master, has_master = self._masters.get(key), weight_of(param) is not param
@@ -242,23 +266,41 @@ class OptimizerPlan:
                 changes.add(f"its fp32 master weights become the model's {param.dtype} weights")
         self._notes += sorted(changes)
 
+    def _converted(
+        self, entry: dict[str, Any], key: Any, param: Tensor, group: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The entry as the live optimizer needs it, if that or the saved one is a `CompactAdamW`."""
+        weight, theirs = weight_of(param), self._saved_groups[key]
+        if is_compact(group):
+            best = self._masters.get(key, self._weights.get(id(weight)))
+            return compact.to_compact(entry, param, {**group, **theirs}, best)
+        if not is_compact(theirs):
+            return entry
+        dtype, self._dtypes[weight] = self._dtypes[weight], torch.float32  # That of the decoded moments.
+        return self._low_bits.to_adamw(entry, param, dtype)
+
     def _state_dict(self) -> dict[str, Any]:
         saved = self._saved
         live_ids = [key for group in self._before["param_groups"] for key in group["params"]]
         all_state = saved.get("state", {})
         ids = {key for group in saved["param_groups"] for key in group["params"]}
         state = {key: copy.deepcopy(value) for key, value in all_state.items() if key not in ids}
-        for live_id, key, param in zip(live_ids, self._ids, self._params, strict=True):
+        live_groups = [group for group in self._before["param_groups"] for _ in group["params"]]
+        for live_id, key, param, group in zip(live_ids, self._ids, self._params, live_groups, strict=True):
             # Any entry, even an empty one, gets a frozen half weight its master back.
             if key in all_state or (key in self._masters and self._amp and param.dtype in HALF_DTYPES):
                 entry = self._saved_state(key)
                 state[live_id] = {name: _placed(name, value, param) for name, value in entry.items()}
+                if entry:
+                    state[live_id] = self._converted(state[live_id], key, param, group)
         groups = []
         for group, number in zip(self._before["param_groups"], self.groups, strict=True):
-            theirs = {} if number is None else saved["param_groups"][number]
-            own = ("params", "param_names", *IMPLEMENTATION)
+            theirs = {} if number is None else compact.settings_for(group, saved["param_groups"][number])
             groups.append(
-                {**group, **{k: _setting(v, group.get(k)) for k, v in theirs.items() if k not in own}}
+                {
+                    **group,
+                    **{k: _setting(v, group.get(k)) for k, v in theirs.items() if k not in _NOT_SETTINGS},
+                }
             )
             if "step" in theirs and class_name(self._optimizer) in ("Adam", "AdamW"):
                 for key in state.keys() & group["params"]:  # apex's FusedAdam counts steps by group.
@@ -266,35 +308,25 @@ class OptimizerPlan:
         rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups", "amp")}
         return {**copy.deepcopy(rest), "state": state, "param_groups": groups}
 
-    def apply(self) -> None:
-        if self.is_standard:
+    def apply(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(_load, self._optimizer, self._before)
+        if self._is_standard:
             state = self._state_dict()
         else:
-            state = copy.deepcopy({key: value for key, value in self._saved.items() if key != "amp"})
+            state = placed_like(
+                {key: value for key, value in self._saved.items() if key != "amp"}, self._before
+            )
         state = state if self._amp is None else {**state, "amp": self._amp}
         casts = _load(self._optimizer, state, lambda p, value: value.dtype == self._dtypes[weight_of(p)])
-        if self.is_standard:
+        if self._is_standard:
             self._note_masters()
         self._notes += sorted(f"the optimizer's state is cast from {old} to {new}" for old, new in casts)
-
-    def undo(self) -> None:
-        _load(self._optimizer, self._before)
 
     def refresh_after_load(self) -> None:
         """Have one of our optimizers load its own state again, now that the model's weights are in place.
 
         When it loads, it takes note of the model's weights and BatchNorm statistics. This copies nothing.
         """
+        self._low_bits.apply()
         if self._amp is not None:
             _load(self._optimizer, self._optimizer.state_dict())
-
-
-def fill_masters(optimizer: Optimizer, weights: WeightsPlan) -> None:
-    """Give each live master all the precision that the file has, as a master or as an fp32 weight."""
-    for master in masters_among(optimizer_params(optimizer)):
-        live = weight_of(master)
-        weight, wide = weights.weights.get(id(live)), weights.masters.get(id(live))
-        if weight is not None and wide is not None and weight.dtype != live.dtype:
-            copy_preferring_master(master, weight, wide)
-        elif (best := weight if wide is None else wide) is not None:
-            fill(master, best)

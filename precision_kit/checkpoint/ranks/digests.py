@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._files.values import is_dense
+from precision_kit._values import is_dense
 
 _ROW_BYTES = 1 << 14
 

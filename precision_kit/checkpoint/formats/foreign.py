@@ -1,15 +1,17 @@
 """Checkpoints that other tools wrote, recognised by their keys."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from precision_kit._files import FileError, format_names
+from precision_kit._files import FileError
 from precision_kit._files.state_dicts import MODEL_KEYS, is_state_dict
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.scalers import read_scalers
-from precision_kit.checkpoint.stored_shards import Saved
+from precision_kit._messages import format_names
+from precision_kit.checkpoint.formats.contents import Contents
+from precision_kit.checkpoint.formats.scalers import read_scalers
+from precision_kit.checkpoint.formats.stored_shards import Saved
 
 _OPTIMIZER = (
     "optimizer",
@@ -46,7 +48,7 @@ def _take(rest: dict[Any, Any], keys: tuple[str, ...], accepts: Callable[[Any], 
     return None
 
 
-def _listed_names(optimizer: Mapping[str, Any]) -> list[str | None] | None:
+def listed_names(optimizer: Mapping[str, Any]) -> list[str | None] | None:
     """Return the parameter names in a saved optimizer state, or None if it has none.
 
     torch stores names if the optimizer was given `named_parameters()`. Its FSDP helpers use them as keys.
@@ -56,6 +58,32 @@ def _listed_names(optimizer: Mapping[str, Any]) -> list[str | None] | None:
     return listed if listed and all(isinstance(name, str) for name in listed) else None
 
 
+def is_flat(optimizer: Mapping[Any, Any]) -> bool:
+    """Whether this state has the keys "state.NAME.KEY" and "param_groups.NAME.KEY", as torchtitan's has."""
+    return any(isinstance(key, str) and key.startswith("param_groups.") for key in optimizer)
+
+
+def unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A flat state in torch's layout, by name. It does not say what the groups were, so each has one name."""
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        if key.startswith("param_groups."):
+            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            groups.setdefault(name, {"params": [name]})[setting] = value
+    state: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key.startswith("state."):
+            parts = key.split(".")[1:]
+            length = next((n for n in range(len(parts) - 1, 0, -1) if ".".join(parts[:n]) in groups), None)
+            if length is None:
+                raise FileError(f"its optimizer has {key}, but no settings for that parameter.")
+            path = (".".join(parts[:length]), *parts[length:-1])
+            functools.reduce(lambda node, part: node.setdefault(part, {}), path, state)[parts[-1]] = value
+    for group in groups.values():
+        group.pop("param_names", None)
+    return {"state": state, "param_groups": list(groups.values())}
+
+
 def _is_optimizer_state(value: Any) -> bool:
     """Tell an optimizer's state from its configuration, which scripts store under the same keys.
 
@@ -63,7 +91,7 @@ def _is_optimizer_state(value: Any) -> bool:
     """
     if not _is_state(value) or 0 in value:
         return False
-    return any(isinstance(item, (Mapping, Tensor)) for item in value.values())
+    return is_flat(value) or any(isinstance(item, (Mapping, Tensor)) for item in value.values())
 
 
 def _find_optimizer(found: Contents) -> None:
@@ -74,7 +102,9 @@ def _find_optimizer(found: Contents) -> None:
             several: Any = rest.get(key)
             several = list(several.values()) if _is_state(several) else several
             if isinstance(several, list) and any(map(_is_optimizer_state, several)):
-                found.notes.append(f"the states of its {len(several)} optimizers are left in extra[{key!r}]")
+                found.optimizer_hint = (
+                    f" The states of its {len(several)} optimizers come back in extra[{key!r}]."
+                )
         return
     found.scalers = read_scalers(optimizer)  # fairseq and Megatron keep theirs here.
     if _is_state(optimizer.get("optimizer")):  # Megatron wraps the real one.
@@ -83,7 +113,7 @@ def _find_optimizer(found: Contents) -> None:
     elif found.scalers:
         rest.setdefault("loss_scale", optimizer.get("loss_scale"))
         optimizer = {key: value for key, value in optimizer.items() if key != "loss_scale"}
-    found.optimizer, found.parameter_names = optimizer, _listed_names(optimizer)
+    found.optimizer, found.parameter_names = optimizer, listed_names(optimizer)
 
 
 def read_foreign(stored: Any) -> Contents:
@@ -112,3 +142,9 @@ def read_foreign(stored: Any) -> Contents:
             found.scalers, found.scaler_key = scalers, key
             break
     return found
+
+
+def use_training_weights(found: Contents) -> None:
+    """Lightning's weight averaging stores the average as the model, and the weights that train beside it."""
+    if found.nested and is_state_dict(found.extra.get("current_model_state"), Saved):
+        found.extra["state_dict"], found.model = found.model, found.extra.pop("current_model_state")

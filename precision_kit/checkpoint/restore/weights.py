@@ -10,25 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from precision_kit._files import FileError, format_names
-from precision_kit._files.values import cast_may_lose, cast_problem, fill_ties, same_values
+from precision_kit._files import FileError
+from precision_kit._messages import format_names
 from precision_kit._tensors import is_dtensor, local_shard
 from precision_kit._torch_private import ASSIGN_FLAG, EXTRA_STATE_KEY, set_state_metadata, state_metadata
+from precision_kit._values import cast_may_lose, cast_problem, fill_ties, same_values
 from precision_kit._warnings import warn_caller
 from precision_kit._wrappers import ModelNames
-from precision_kit.checkpoint.contents import Contents
-from precision_kit.checkpoint.meta_clone import meta_clone, meta_like
-from precision_kit.checkpoint.stored_shards import (
+from precision_kit.checkpoint.formats.contents import Contents
+from precision_kit.checkpoint.formats.meta_clone import meta_clone
+from precision_kit.checkpoint.formats.stored_shards import (
     Saved,
     StoredShards,
     copy_like,
-    copy_preferring_master,
     fill,
+    meta_like,
     offsets_of,
 )
+from precision_kit.int8.interface import Int8Layer
 
 
-def _has_shape(value: Any) -> bool:
+def has_shape(value: Any) -> bool:
     return isinstance(value, StoredShards) or (isinstance(value, Tensor) and not is_lazy(value))
 
 
@@ -40,7 +42,7 @@ def _own_part(target: Tensor, value: Saved) -> Tensor:
     """The saved values that go into this rank's `target`, or more, in their saved dtype."""
     if isinstance(value, Tensor):
         return value
-    fits = _has_shape(target) and target.shape == value.shape and not target.is_meta
+    fits = has_shape(target) and target.shape == value.shape and not target.is_meta
     return local_shard(copy_like(target, value)) if fits else copy.deepcopy(value)  # type: ignore[return-value]
 
 
@@ -68,11 +70,10 @@ class WeightsPlan:
     Attributes:
         keys: The model's key for each saved key.
         values: The saved values, under the model's keys.
-        weights, masters: The saved weight and fp32 master of a live parameter, by its id.
     """
 
     def __init__(self, names: ModelNames, contents: Contents, strict: bool) -> None:
-        self._names, saved, live = names, contents.model, names.state
+        self._names, self.model, saved, live = names, names.model, contents.model, names.state
         prefix = _inner_prefix(saved, names) if contents.nested else ""
         inner = names.match(key.removeprefix(prefix) for key in saved if key.startswith(prefix))
         self.keys = {prefix + key: target for key, target in inner.items()}
@@ -92,10 +93,10 @@ class WeightsPlan:
         if self.missing or self.unexpected or mismatches or any(map(_is_int8, live.values())):
             self._dry_run_load(mismatches)
         self.unexpected += [key for key in saved if key not in self.keys]
-        self._check_keys(list(saved), strict, contents.key_hint)
+        self.missing = [key for key in self.missing if names.clean(key) not in contents.optional_keys]
+        self._check_keys(list(saved), strict)
         self._check_values(mismatches, conflicts, strict)
         self.missing = [names.clean(key) for key in self.missing]
-        self.weights, self.masters = self._find_weights(), self._find_masters(contents)
 
     def _add_tied_weights(self) -> list[str]:
         """Complete `values` for tied parameters, and return the pairs whose saved values differ."""
@@ -112,17 +113,20 @@ class WeightsPlan:
 
     def _mismatch(self, key: str) -> str | None:
         target, value = self._names.state[key], self.values[key]
-        if not _has_shape(target) or key.endswith(EXTRA_STATE_KEY):
+        if not has_shape(target) or key.endswith(EXTRA_STATE_KEY):
             return None
         if target.is_meta:
             raise FileError(f"{key} is on the meta device: call model.to_empty(device=...) before loading.")
-        if not _has_shape(value):
+        if not has_shape(value):
             return f"{key} is a {type(value).__name__} in the file, not a tensor"
         if isinstance(value, Tensor) and (value.is_meta or is_dtensor(value)):
             raise FileError(f"its {key} is a meta tensor or one rank's shard, so it lacks values.")
         if _is_int8(value) and target.is_floating_point():
             return f"{key} holds int8 codes in the file, but floats in the model"
-        if value.shape != target.shape:
+        if value.shape == (1,) and f"{key}_int8" in self.values:  # It stands in for the codes.
+            if not isinstance(self._names.model.get_submodule(key.rpartition(".")[0]), Int8Layer):
+                raise FileError(f"its {key} is of an int8 layer: call convert_to_int8(model) before loading.")
+        elif value.shape != target.shape:
             return f"{key} has shape {tuple(value.shape)} in the file and {tuple(target.shape)} in the model"
         offsets_of(target, key)
         return None
@@ -135,7 +139,7 @@ class WeightsPlan:
     def _dry_run_load(self, mismatches: dict[str, str]) -> None:
         """Modules may rename, convert or resize what they load, so let a meta clone say what really fits."""
         live = self._names.state
-        withheld = {key for key in live if not _has_shape(live[key]) or key.endswith(EXTRA_STATE_KEY)}
+        withheld = {key for key in live if not has_shape(live[key]) or key.endswith(EXTRA_STATE_KEY)}
         values = {k: meta_like(v) if isinstance(v, StoredShards) else v for k, v in self.values.items()}
         twin = meta_clone(self._names.model)
         try:
@@ -157,10 +161,10 @@ class WeightsPlan:
             self.missing = [key for key in result.missing_keys if key not in withheld or key not in values]
             self.unexpected = list(result.unexpected_keys)
 
-    def _check_keys(self, saved: list[str], strict: bool, hint: str) -> None:
+    def _check_keys(self, saved: list[str], strict: bool) -> None:
         live = self._names.state
         quantized = any(_is_int8(self.values.get(key)) for key in self.unexpected)
-        hint = " It holds int8 layers: call convert_to_int8(model) before loading." if quantized else hint
+        hint = " It holds int8 layers: call convert_to_int8(model) before loading." if quantized else ""
         if live and set(self.values) <= set(self.unexpected):
             raise FileError(
                 f"none of its keys ({format_names(saved, 3)}) is one of the model's "
@@ -180,7 +184,7 @@ class WeightsPlan:
             warn_caller(f"{problem}. The later one of each is loaded.")
         for key, value in self.values.items():
             target: Any = self._names.state.get(key)
-            fits = key not in mismatches and _has_shape(target) and not key.endswith(EXTRA_STATE_KEY)
+            fits = key not in mismatches and has_shape(target) and not key.endswith(EXTRA_STATE_KEY)
             risky = fits and cast_may_lose(value.dtype, target.dtype)
             if risky and (lost := cast_problem(key, _own_part(target, value), target)):
                 raise FileError(f"{lost}. Build the model in {value.dtype}.")
@@ -188,18 +192,12 @@ class WeightsPlan:
     def clean_name(self, saved: str) -> str:
         return self._names.clean(self.keys.get(saved) or self._names.match([saved])[saved])
 
-    def _find_masters(self, contents: Contents) -> dict[int, Saved]:
-        params, found = self._names.parameters, {}
-        for index, name in enumerate(contents.parameter_names or ()):
-            if name and index in contents.masters and (clean := self.clean_name(name)) in params:
-                found[id(params[clean])] = contents.masters[index]
-        return found
-
-    def _find_weights(self) -> dict[int, Saved]:
+    def parameter_values(self) -> dict[int, Saved]:
+        """The saved value of each live parameter that has one in floating point, by the parameter's id."""
         found = {}
         for key, value in self.values.items():
             param: Any = self._names.parameters.get(self._names.clean(key))
-            usable = _has_shape(param) and _has_shape(value) and value.dtype.is_floating_point
+            usable = has_shape(param) and has_shape(value) and value.dtype.is_floating_point
             if usable and value.shape == param.shape:
                 found[id(param)] = value
         return found
@@ -209,16 +207,10 @@ class WeightsPlan:
         for key, value in self.values.items():
             target: Any = live.get(key)
             in_place = isinstance(value, StoredShards) or is_dtensor(target)
-            if in_place and _has_shape(target) and target.shape == value.shape:
+            if in_place and has_shape(target) and target.shape == value.shape:
                 values[key] = fill(target, value)  # The load then copies it onto itself, which is free.
             elif isinstance(value, Tensor) and not key.endswith(EXTRA_STATE_KEY):
                 values[key] = value
             else:
                 values[key] = copy.deepcopy(value)
         self._names.model.load_state_dict(self._state_dict(values), strict=False)
-        for param in self._names.model.parameters():
-            weight, master = self.weights.get(id(param)), self.masters.get(id(param))
-            if weight is None or master is None:
-                continue
-            if param.dtype != weight.dtype or param.dtype == master.dtype:
-                copy_preferring_master(param, weight, master)

@@ -1,0 +1,1 @@
+"""How the ranks act together in a save or a load."""
