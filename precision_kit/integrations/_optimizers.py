@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer, LossScaler, clip_grad_norm_
+from precision_kit._masters import masters_among, optimizer_params
+from precision_kit._messages import format_names
 from precision_kit._warnings import warn_caller
+from precision_kit.clipping.ddp import experts_that_ddp_overwrites
+from precision_kit.optim.amp_optimizer import compute_dtype, count_steps
 
 _OPTIONS = [p.name for p in inspect.signature(AmpOptimizer).parameters.values() if p.kind is p.KEYWORD_ONLY]
 _LAYOUT_OPTIONS = ("experts", "expert_group", "stage_group")
@@ -25,10 +29,20 @@ def refuse_engine(name: str, setting: str) -> ValueError:
 
 def refuse_masters(optimizer: Optimizer, name: str) -> None:
     """For FSDP2, whose state the frameworks save by torch's `get_optimizer_state_dict`."""
-    if isinstance(optimizer, AmpOptimizer) and set(optimizer.model_parameters()) != set(_params(optimizer)):
+    if isinstance(optimizer, AmpOptimizer) and masters_among(optimizer_params(optimizer)):
         raise ValueError(
             f"{name} saves the optimizer in a way that leaves out fp32 masters. Load the model in fp32: its "
             "shards then serve as the masters, and FSDP2's mixed precision policy can cast them."
+        )
+
+
+def refuse_experts(model: nn.Module, name: str) -> None:
+    """For a model that the framework is about to treat as the same on all ranks."""
+    if experts := experts_that_ddp_overwrites(model):
+        raise ValueError(
+            f"The model has experts that differ from rank to rank ({format_names(experts, 4)}), but {name} "
+            "would overwrite them with rank 0's, and save only those. Train it in a loop of your own, with "
+            "ExpertDataParallel, AmpOptimizer and save_checkpoint."
         )
 
 
@@ -58,13 +72,15 @@ class AmpOptimizers:
 
     Args:
         options: `AmpOptimizer`'s keyword arguments.
-        default_dtype: The `dtype`, if `options` has none.
+        default_dtype: The `dtype`, if `options` has none. None follows the weights.
 
     Attributes:
         members: The wrappers that are in use.
+        dtype: What the forward pass computes in, as far as is known.
+        used_dtypes: Those that a model has been set up to compute in.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None, default_dtype: torch.dtype = torch.float16) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, default_dtype: torch.dtype | None = None) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(
                 f"amp must be a dict of AmpOptimizer's keyword arguments, got {options!r}: "
@@ -73,12 +89,37 @@ class AmpOptimizers:
         self.options = dict(options or {})
         if unknown := [name for name in self.options if name not in _OPTIONS]:
             raise TypeError(f"AmpOptimizer has no option {unknown[0]!r}: use {', '.join(_OPTIONS)}.")
-        self._fp16_by_default = "dtype" not in self.options and default_dtype == torch.float16
-        self.dtype = self.options.pop("dtype", default_dtype)
+        chosen = self.options.pop("dtype", None)
+        self._follows = chosen is None and default_dtype is None
+        self.dtype = (default_dtype or torch.float16) if chosen is None else chosen
         if self.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             error = ValueError if isinstance(self.dtype, torch.dtype) else TypeError
             raise error(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {self.dtype!r}.")
         self.members: list[AmpOptimizer] = []
+        self.used_dtypes: set[torch.dtype] = set()
+        self._reported: dict[int, int] = {}  # By the id of a member: its count of steps when a run ended.
+
+    def follow(self, *parts: object) -> None:
+        """Unless the user has chosen `dtype`, choose it for these models and optimizers too."""
+        for part in parts if self._follows else ():
+            if isinstance(part, AmpOptimizer) and not self.members and not self.used_dtypes:
+                self.dtype, self._follows = part.dtype, False
+                return
+            if isinstance(part, nn.Module | Optimizer) and not isinstance(part, AmpOptimizer):
+                weights = part.parameters() if isinstance(part, nn.Module) else optimizer_params(part)
+                self.dtype = compute_dtype(weights) if self.dtype == torch.float16 else self.dtype
+
+    def report_idle_run(self) -> None:
+        """At the end of a run, say so if an optimizer has skipped every step of it."""
+        before, self._reported = self._reported, {}
+        for member in self.members:
+            steps, skipped = count_steps(member)
+            tried, self._reported[id(member)] = steps - before.get(id(member), 0), steps
+            if 0 < tried <= skipped:
+                warn_caller(
+                    f"All {tried} steps of this run were skipped, so no weight has changed. "
+                    f"{member.overflow_report()}"
+                )
 
     @property
     def scaler(self) -> LossScaler | None:
@@ -97,7 +138,7 @@ class AmpOptimizers:
             self._check_wrapped(optimizer)
             self._check_separate(optimizer.model_parameters())
         else:
-            self._check_separate(_params(optimizer))
+            self._check_separate(optimizer_params(optimizer))
 
     def wrap(self, optimizer: Optimizer, model: nn.Module | None) -> AmpOptimizer:
         """Add a plain optimizer, or one that the user has wrapped, and return its wrapper."""
@@ -105,16 +146,13 @@ class AmpOptimizers:
             return known
         self.check(optimizer)
         if not isinstance(optimizer, AmpOptimizer):
-            weights = _params(optimizer) if model is None else model.parameters()
-            if self._fp16_by_default and any(weight.dtype == torch.bfloat16 for weight in weights):
-                warn_caller(
-                    "The model has bfloat16 weights, but it will compute in float16, which is the default "
-                    "and has a far smaller range. Set dtype=torch.bfloat16 in the plugin's options "
-                    "(bf16=True for the Trainer), or dtype=torch.float16 if that is what you want."
-                )
             shared = {"loss_scale": self.scaler or 1} if self.members else {}
+            automatic = not shared and self.options.get("loss_scale", "auto") == "auto"
+            if automatic and torch.float16 in self.used_dtypes:  # A bf16 model may have joined an fp16 one.
+                shared = {"loss_scale": LossScaler()}
             optimizer = AmpOptimizer(optimizer, model, dtype=self.dtype, **{**self.options, **shared})
         self.members.append(optimizer)
+        self._reported[id(optimizer)] = count_steps(optimizer)[0]
         return optimizer
 
     def find(self, optimizer: object) -> AmpOptimizer | None:
@@ -160,7 +198,7 @@ class AmpOptimizers:
         """
         places: dict[Tensor, tuple[AmpOptimizer, Tensor]] = {}
         for member in self.members:
-            for weight, param in zip(member.model_parameters(), _params(member), strict=True):
+            for weight, param in zip(member.model_parameters(), optimizer_params(member), strict=True):
                 places[weight] = places[param] = member, param
         params = list(params)
         others = [param for param in params if param not in places and param.grad is not None]
@@ -177,7 +215,7 @@ class AmpOptimizers:
     def clip_by_norm(self, params: Iterable[Tensor], max_norm: float | None, norm_type: float = 2) -> Tensor:
         """Clip at once, so that the model shows the clipped gradients. Returns the true norm."""
         used, holders = self._unscale(params)
-        if len(used) == 1 and norm_type == 2 and set(holders) == set(_params(used[0])):
+        if len(used) == 1 and norm_type == 2 and set(holders) == set(optimizer_params(used[0])):
             return used[0].clip_grad_norm_(max_norm)
         layout = {name: self.options[name] for name in _LAYOUT_OPTIONS if name in self.options}
         norm = clip_grad_norm_(holders, max_norm, norm_type=norm_type, **layout)
@@ -190,10 +228,6 @@ class AmpOptimizers:
         if any(holder.grad is not None for holder in holders):
             nn.utils.clip_grad_value_(holders, limit)
         _show(used)
-
-
-def _params(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _show(members: Sequence[AmpOptimizer]) -> None:

@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,20 +17,28 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import (
+    SCALER_NAME,
     AutocastKwargs,
     DistributedType,
     convert_outputs_to_fp32,
     get_mixed_precision_context_manager,
     parse_flag_from_env,
 )
+from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer
-from precision_kit.integrations._optimizers import AmpOptimizers, refuse_engine, refuse_masters
+from precision_kit.integrations._optimizers import (
+    AmpOptimizers,
+    refuse_engine,
+    refuse_experts,
+    refuse_masters,
+)
 
 __all__ = ["AmpAccelerator"]
 
+_DTYPE = "_precision_kit_autocast"
 _LAUNCHER = "(or that option of accelerate launch)"
 
 
@@ -51,9 +60,9 @@ def _optimizers_for(amp: Mapping[str, Any] | None, mixed_precision: str, setting
         own = "GradScaler, and the loss would be scaled twice" if mixed_precision == "fp16" else "autocast"
         raise ValueError(
             f"{setting} turns on the framework's own {own}. Remove it: the precision is set by "
-            "amp={'dtype': ...}, and is torch.float16 by default."
+            "amp={'dtype': ...}, and follows the weights by default."
         )
-    optimizers = AmpOptimizers(amp, torch.bfloat16 if mixed_precision == "bf16" else torch.float16)
+    optimizers = AmpOptimizers(amp, torch.bfloat16 if mixed_precision == "bf16" else None)
     if mixed_precision == "bf16" and optimizers.dtype != torch.bfloat16:
         raise ValueError(
             f"{setting} conflicts with amp={{'dtype': {optimizers.dtype}}}: turn one of them off."
@@ -66,6 +75,20 @@ class _Autocast(AutocastKwargs):
     """accelerate passes these fields to `torch.autocast`, round each prepared model's `forward`."""
 
     dtype: torch.dtype | None = None
+
+
+def _remove_autocast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Take off the autocast of an earlier `prepare`. It would lie inside the new one, and so overrule it."""
+    attributes = vars(model)
+    outermost = getattr(attributes.get("forward"), "__func__", attributes.get("forward"))
+    if "_original_forward" in attributes:
+        if isinstance(getattr(outermost, "__wrapped__", None), ConvertOutputsToFp32):
+            attributes["forward"] = attributes.pop("_original_forward")
+        elif attributes.get(_DTYPE, dtype) != dtype:
+            raise ValueError(
+                f"This model was prepared to compute in {attributes[_DTYPE]}, and its forward has been "
+                f"wrapped since, so it cannot be changed to {dtype}. Keep the dtype, or build it again."
+            )
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):
@@ -95,7 +118,8 @@ class AmpAccelerator(Accelerator):
     Args:
         *args: `Accelerator`'s positional arguments.
         **kwargs: Its keyword arguments.
-        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 under `mixed_precision="bf16"`.
+        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 under `mixed_precision="bf16"`, and
+            otherwise follows the weights.
 
     Raises:
         ValueError: For `mixed_precision="fp16"` or "fp8", DeepSpeed, FSDP1 and Megatron-LM.
@@ -139,7 +163,12 @@ class AmpAccelerator(Accelerator):
         self._amp = optimizers
         self._known_models: list[nn.Module] = []
         self._unwrapped: list[_PreparedOptimizer] | None = None  # A list while `prepare` runs.
-        self.native_amp = optimizers.dtype != torch.float32
+        self._follow()
+
+    def _follow(self, *parts: object) -> None:
+        """Set up autocast for the dtype that these models and optimizers call for."""
+        self._amp.follow(*parts)
+        self.native_amp = self._amp.dtype != torch.float32
         self.autocast_handler: AutocastKwargs = self._with_dtype(self.autocast_handler)
 
     def _with_dtype(self, handler: AutocastKwargs | None) -> _Autocast:
@@ -156,7 +185,9 @@ class AmpAccelerator(Accelerator):
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """As `Accelerator.prepare`. The `optimizer` of each returned optimizer is its `AmpOptimizer`."""
         models = [arg for arg in args if isinstance(arg, nn.Module)]
-        self._remember(models)
+        self._follow(*args)
+        for model in models if self.is_fsdp2 else ():
+            self._admit(model, replicated=True)
         # Optimizers are wrapped last, because accelerate may yet move, cast or shard their parameters.
         waiting: list[_PreparedOptimizer] = []
         self._unwrapped = waiting
@@ -168,17 +199,40 @@ class AmpAccelerator(Accelerator):
             self._wrap(prepared)
         if self.is_fsdp2 and self.native_amp and self.mixed_precision == "no":
             # Under FSDP2 accelerate adds no autocast. For its own `mixed_precision` it has FSDP2 cast.
-            autocast = get_mixed_precision_context_manager(True, self.autocast_handler)
             for model in models:
-                model.forward = convert_outputs_to_fp32(autocast(model.forward))
+                self._add_autocast(model)
         return result
 
-    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        self._remember([model])
-        return super().prepare_model(model, *args, **kwargs)
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        self._follow(model)
+        bare = self._admit(model, replicated=not evaluation_mode)
+        prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        if self.native_amp and "_original_forward" not in vars(model) and not self.is_fsdp2:
+            self._add_autocast(bare)  # accelerate leaves a model alone that any accelerator has prepared.
+        return prepared
 
-    def _remember(self, models: Iterable[nn.Module]) -> None:
-        self._known_models += [model for model in models if model not in self._known_models]
+    def _admit(self, model: nn.Module, replicated: bool) -> nn.Module:
+        """Get a model ready for accelerate to prepare, and return it without its wrappers."""
+        if replicated and self.num_processes > 1:
+            refuse_experts(model, "accelerate")
+        bare = self.unwrap_model(model, keep_torch_compile=False)
+        for each in {model, bare}:
+            _remove_autocast(each, self._amp.dtype)
+            vars(each)[_DTYPE] = self._amp.dtype
+        self._amp.used_dtypes.add(self._amp.dtype)
+        if model not in self._known_models:
+            self._known_models.append(model)
+        return bare
+
+    def _add_autocast(self, model: nn.Module) -> None:
+        if "_original_forward" not in vars(model):
+            autocast = get_mixed_precision_context_manager(True, self.autocast_handler)
+            forward = model.forward
+            function = convert_outputs_to_fp32(autocast(getattr(forward, "__func__", forward)))
+            bound = MethodType(function, forward.__self__) if inspect.ismethod(forward) else function
+            vars(model).update(_original_forward=forward, forward=bound)
 
     def _model_of(self, optimizer: Optimizer) -> nn.Module | None:
         """What the optimizer trains, for the names in messages and for the BatchNorm guard."""
@@ -199,6 +253,7 @@ class AmpAccelerator(Accelerator):
                 f"{type(optimizer).__name__} updates the weights during the backward pass, before their "
                 "gradients can be unscaled or checked. Use an optimizer that updates in step()."
             )
+        self._follow(optimizer)
         self._amp.check(optimizer)
         self._check_sharding(optimizer)
         self.scaler = None  # accelerate would have the new optimizer drive it, as a GradScaler.
@@ -229,6 +284,23 @@ class AmpAccelerator(Accelerator):
             if own in (each, each.optimizer, *getattr(each.optimizer, "optimizers", ()))
         ] or prepared.optimizers
         return prepared
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """As `Accelerator.load_state`. A state that was saved without a loss scale loads too."""
+        folders: list[str] = []
+        self.scaler = None  # accelerate would insist on the scale's file.
+        try:
+            with self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+                super().load_state(*args, **kwargs)
+        finally:
+            self.scaler = self._amp.scaler_view
+        if self.scaler is not None and os.path.exists(path := os.path.join(folders[0], SCALER_NAME)):
+            self.scaler.load_state_dict(torch.load(path, weights_only=True))
+
+    def end_training(self) -> None:
+        """As `Accelerator.end_training`. It warns if every step was skipped."""
+        self._amp.report_idle_run()
+        super().end_training()
 
     def free_memory(self, *objects: Any) -> Any:
         self._amp.members, self._known_models = [], []

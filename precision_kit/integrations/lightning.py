@@ -15,13 +15,20 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.precision import Precision
-from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_kit import AmpOptimizer
-from precision_kit.integrations._optimizers import AmpOptimizers, ScalerView, refuse_engine, refuse_masters
+from precision_kit.integrations._averaging import WideAverages
+from precision_kit.integrations._optimizers import (
+    AmpOptimizers,
+    ScalerView,
+    refuse_engine,
+    refuse_experts,
+    refuse_masters,
+)
 
 __all__ = ["AmpPrecision"]
 
@@ -57,9 +64,10 @@ def _looks_at_gradients(module: LightningModule) -> bool:
     )
 
 
-def _needs_closure(optimizer: AmpOptimizer) -> bool:
+def _takes_closure(optimizer: AmpOptimizer) -> bool:
+    """Whether to pass the closure on. Under loss scaling that is refused, so only if it is required."""
     closures = (inspect.signature(each.step).parameters.get("closure") for each in optimizer.optimizers)
-    return any(closure is not None and closure.default is closure.empty for closure in closures)
+    return any(c is not None and (optimizer.scaler is None or c.default is c.empty) for c in closures)
 
 
 class AmpPrecision(Precision):
@@ -68,7 +76,7 @@ class AmpPrecision(Precision):
     It does not cast the weights: call `half()` or `bfloat16()` on the module to train those with masters.
 
     Args:
-        **amp: `AmpOptimizer`'s keyword arguments.
+        **amp: `AmpOptimizer`'s keyword arguments. Without `dtype`, it follows the module's weights.
 
     Example:
         >>> from precision_kit.integrations.lightning import AmpPrecision
@@ -78,10 +86,15 @@ class AmpPrecision(Precision):
 
     def __init__(self, **amp: Any) -> None:
         self._amp = AmpOptimizers(amp)
-        self.precision = _NAMES[self._amp.dtype]
         self._device_type = "cpu"
         self._module: LightningModule | None = None
-        self._clip_in_step = False
+        self._averages: WideAverages | None = None
+        self._clip_in_step = self._has_gradients = False
+
+    @property
+    def precision(self) -> Any:  # type: ignore[override]
+        """Lightning's name for the dtype."""
+        return _NAMES[self._amp.dtype]
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         """The first hook of a run: refuses what conflicts, and leaves the module's dtype alone."""
@@ -100,13 +113,36 @@ class AmpPrecision(Precision):
                 "A finetuning callback looks up the optimizer's parameters in the module, where fp32 masters "
                 "are not. Keep the weights in fp32, or unfreeze layers in on_train_epoch_start."
             )
+        if isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1:
+            refuse_experts(module, "Lightning's DDP")
+        self._amp.follow(module)
+        self._forget_averages()
+        if (
+            half
+            and trainer.state.fn == "fit"
+            and (averages := WideAverages(trainer, self._master_of)).averages
+        ):
+            self._averages = averages
+            trainer.callbacks.insert(0, averages)  # type: ignore[attr-defined]
         self._device_type, self._module = trainer.strategy.root_device.type, module
         return module
+
+    def _master_of(self, weight: Tensor) -> Tensor:
+        masters = (member.master(weight) for member in self._amp.members)
+        return next((master for master in masters if master is not weight), weight)
+
+    def _forget_averages(self) -> None:
+        if self._averages is not None and self._module is not None:
+            self._averages.release()
+            callbacks = self._module.trainer.callbacks  # type: ignore[attr-defined]
+            callbacks[:] = [each for each in callbacks if each is not self._averages]
+        self._averages = None
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
         self._amp.members = [member for member in self._amp.members if member in optimizers]
+        self._amp.follow(*optimizers)
         # If `configure_optimizers` returns None, Lightning makes one without groups.
         wrapped = [self._amp.wrap(each, self._module) if each.param_groups else each for each in optimizers]
         if self._module is not None and isinstance(self._module.trainer.strategy, ModelParallelStrategy):
@@ -131,8 +167,12 @@ class AmpPrecision(Precision):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.load_state_dict(checkpoint.get("MixedPrecision", {}))  # From a run with precision="16-mixed".
+        if self._averages is not None:
+            self._averages.reload(checkpoint)
 
     def teardown(self) -> None:
+        self._forget_averages()
+        self._amp.report_idle_run()
         if self._module is not None:
             for name in _TOGGLES:
                 vars(self._module).pop(name, None)
@@ -154,6 +194,7 @@ class AmpPrecision(Precision):
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._follow_optimizers(model)
+        self._has_gradients = True
         with torch.autocast(self._device_type, enabled=False):  # `manual_backward` runs inside the step's.
             super().backward(self._amp.scale(tensor), model, optimizer, *args, **kwargs)
 
@@ -171,6 +212,10 @@ class AmpPrecision(Precision):
 
         def evaluate() -> Any:
             result = closure()
+            if (
+                model.automatic_optimization and not self._has_gradients
+            ):  # As in weight averaging's last epoch.
+                wrapper.zero_grad()
             if watched := _looks_at_gradients(model):
                 wrapper.unscale_(weights=True)
             self._clip_in_step = not watched  # The step clips for free, but nobody could see the result.
@@ -180,10 +225,12 @@ class AmpPrecision(Precision):
                 self._clip_in_step = False
             return result
 
-        if _needs_closure(wrapper):
-            return wrapper.step(evaluate, **kwargs)
-        result = evaluate()
-        wrapper.step(**kwargs)
+        if _takes_closure(wrapper):
+            result = wrapper.step(evaluate, **kwargs)
+        else:
+            result = evaluate()
+            wrapper.step(**kwargs)
+        self._has_gradients = False
         return result
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:

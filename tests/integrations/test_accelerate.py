@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,7 @@ def check_run(folder, case):
     return actual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", runs.CASES)
 def test_a_run_and_its_resumption_end_where_the_plain_loop_does(case, tmp_path):
     check_run(tmp_path, case)
@@ -207,8 +209,61 @@ def test_a_bare_optimizer_names_the_plugin(dtype):
                 optimizer.step()
 
 
-@pytest.mark.parametrize("amp", [None, {"dtype": torch.float16}, {"dtype": torch.bfloat16}])
-def test_bf16_weights_compute_in_fp16_unasked_only_with_a_warning(amp):
-    accelerator, model = AmpAccelerator(cpu=True, amp=amp), nn.Linear(2, 1).bfloat16()
-    with contextlib.nullcontext() if amp else pytest.warns(pk.PrecisionKitWarning, match="bfloat16 weights"):
+def computes_in(model):
+    seen = []
+    with model[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype)):
+        model(torch.ones(2, device=model[0].weight.device))
+    return seen[0]
+
+
+@pytest.mark.parametrize("amp", [None, {"dtype": None}, {"dtype": torch.float16}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_dtype_follows_bf16_weights(amp, order):
+    accelerator, model = AmpAccelerator(amp=amp), nn.Sequential(nn.Linear(2, 2)).bfloat16()
+    for part in (model, torch.optim.SGD(model.parameters()))[::order]:
+        accelerator.prepare(part)
+    expected = (amp or {}).get("dtype") or torch.bfloat16
+    assert computes_in(model) == expected and (accelerator.scaler is None) == (expected == torch.bfloat16)
+
+
+def test_a_bf16_teacher_leaves_an_fp16_student_its_loss_scale():
+    accelerator = AmpAccelerator()
+    student, teacher = nn.Sequential(nn.Linear(2, 2)), nn.Sequential(nn.Linear(2, 2)).bfloat16()
+    for part in (student, teacher, torch.optim.SGD(student.parameters())):
+        accelerator.prepare(part)
+    assert (computes_in(student), computes_in(teacher)) == (torch.float16, torch.bfloat16)
+    assert accelerator.scaler.get_scale() == 65536
+
+
+def test_a_model_takes_the_dtype_of_the_last_accelerator():
+    model = nn.Sequential(nn.Linear(2, 2))
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float16):
+        assert computes_in(AmpAccelerator(amp={"dtype": dtype}).prepare(model)) == dtype
+    model.forward = functools.partial(model.forward)
+    with pytest.raises(ValueError, match="wrapped since"):
+        AmpAccelerator(amp={"dtype": torch.bfloat16}).prepare(model)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_state_loads_in_another_dtype(tmp_path, order):
+    runs = []
+    for dtype in (torch.float16, torch.bfloat16)[::order]:
+        accelerator, model = AmpAccelerator(amp={"dtype": dtype}), nn.Linear(2, 2)
         accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        accelerator.load_state(tmp_path) if runs else accelerator.save_state(tmp_path)
+        assert (accelerator.scaler is None) == (dtype == torch.bfloat16)
+        runs.append(model.weight)
+    assert torch.equal(*runs)
+
+
+@pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
+def test_a_run_whose_every_step_was_skipped_says_so():
+    accelerator, (weight,), (optimizer,) = prepared()
+    for gradients, skipped in [([torch.nan] * 3, True), ([0.125, torch.nan], False), ([torch.inf], True)]:
+        for gradient in gradients:
+            accelerator.backward(weight.float().sum() * gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+        expected = pytest.warns(pk.PrecisionKitWarning, match=f"All {len(gradients)} steps")
+        with expected if skipped else contextlib.nullcontext():
+            accelerator.end_training()

@@ -9,9 +9,12 @@ pytest.importorskip("lightning")
 import lightning
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
+    EMAWeightAveraging,
     LambdaCallback,
     LearningRateMonitor,
     ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -81,6 +84,7 @@ def check_run(folder, case):
     return actual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", runs.CASES)
 def test_a_run_and_its_resumption_end_where_the_plain_loop_does(case, tmp_path):
     check_run(tmp_path, case)
@@ -233,3 +237,71 @@ def test_a_bare_bf16_optimizer_is_clipped():
     with pytest.warns(pk.PrecisionKitWarning, match="AmpPrecision"):
         make_trainer(gradient_clip_val=2**-5, gradient_clip_algorithm="value").fit(module, [0])
     assert module.backbone[0].tolist() == [1.5, 1.5]
+
+
+class Drift(lightning.LightningModule):
+    """Each step adds 1/32 to its weight, which bf16 holds exactly."""
+
+    def __init__(self, dtype, kind=torch.optim.SGD):
+        super().__init__()
+        self.weight, self.kind = nn.Parameter(torch.ones(1, dtype=dtype)), kind
+
+    def training_step(self, batch):
+        return -self.weight.float().sum() * batch
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return self.kind([self.weight], 2**-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: EMAWeightAveraging(decay=0.999),
+        lambda: WeightAveraging(multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)),
+        lambda: StochasticWeightAveraging(2**-5, 1),
+    ],
+)
+def test_an_average_of_half_weights_is_that_of_fp32_weights_through_validation_and_resuming(make, tmp_path):
+    def average(dtype):
+        for epochs, path in [(3, None), (6, tmp_path / "run.ckpt")]:
+            callback, plugin = make(), AmpPrecision(loss_scale=1)
+            save = LambdaCallback(
+                on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(tmp_path / "run.ckpt")
+            )
+            trainer = make_trainer(plugin, max_epochs=epochs, callbacks=[callback, save])
+            # torch 2.9's SWALR has a method in its state.
+            trainer.fit(Drift(dtype), [1.0] * 4, [0], ckpt_path=path, weights_only=False)
+        assert len(trainer.callbacks) == 2 and trainer.precision == (
+            "16-mixed" if dtype == torch.float32 else "bf16-mixed"
+        )
+        return next(callback._average_model.parameters()).item()
+
+    assert 1.005 < average(torch.bfloat16) == pytest.approx(average(torch.float32), abs=1e-6)
+
+
+def test_the_epoch_that_averaging_adds_for_batch_norm_takes_no_step():
+    module, callback = Drift(torch.float32), StochasticWeightAveraging(2**-5, 1)
+    module.norm = nn.BatchNorm1d(1).requires_grad_(False)
+    make_trainer(AmpPrecision(), max_epochs=3, callbacks=[callback], limit_val_batches=0).fit(
+        module, [1.0] * 2
+    )
+    assert module.weight.item() == callback._average_model.weight.item() > 1
+
+
+def test_an_optional_closure_is_passed_on_without_loss_scaling():
+    class Twice(torch.optim.SGD):
+        def step(self, closure=None):
+            closure()
+            return super().step(closure)
+
+    module = Drift(torch.bfloat16, Twice)
+    make_trainer(AmpPrecision(), limit_val_batches=0).fit(module, [1.0] * 2)
+    assert module.weight.item() == 1 + 2 / 32
+
+
+def test_a_run_whose_every_step_was_skipped_says_so():
+    with pytest.warns(pk.PrecisionKitWarning, match="All 2 steps.*loss itself was not finite"):
+        make_trainer(AmpPrecision(), limit_val_batches=0).fit(Drift(torch.float32), [torch.nan] * 2)

@@ -8,6 +8,7 @@ import shutil
 import sys
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -15,7 +16,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file, save_model
 
 import precision_kit as pk
-from precision_kit.int8.convert import int8_layers
+from precision_kit.int8.conversion.convert import int8_layers
 from precision_kit.integrations.transformers import Int8QuantizationConfig
 from tests.helpers import ROOT, relative_error, run_python
 from tests.int8.test_example import TEXT as CAFE
@@ -88,6 +89,7 @@ def quantized(floats, name, quantization=None, **options):
     return cls.from_pretrained(folder, quantization_config=config, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
@@ -163,6 +165,7 @@ def test_no_more_than_one_layer_is_ever_in_float(floats, monkeypatch):
     assert held[:14] == [1] * 14
 
 
+@pytest.mark.slow
 def test_a_program_that_has_not_imported_the_integration(floats, tmp_path):
     script = """
 import sys, pytest, torch, precision_kit as pk
@@ -212,11 +215,11 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
     with pytest.raises(ValueError, match="none of the int8 layers"):
         tf.GPT2Model.from_pretrained(saved, config=tf.GPT2Config(n_layer=1, **_quantization_of(saved)))
     shutil.copy(folder / "config.json", saved)
-    with pytest.raises(RuntimeError):
-        cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig(), ignore_mismatched_sizes=True)
     with pytest.raises(ValueError, match="config does not say so"):
-        cls.from_pretrained(saved, ignore_mismatched_sizes=True)
-    with pytest.raises(ValueError, match=r"needs the config\.json"):
+        cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig(), ignore_mismatched_sizes=True)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        cls.from_pretrained(saved)
+    with pytest.raises(ValueError, match=r"holds model\.rotary_emb\.inv_freq.*config\.json"):
         pk.load_int8(MODELS["llama"](), saved)
     pk.save_int8(converted(MODELS["llama"]()), saved / "model.safetensors")
     with pytest.raises(RuntimeError, match="mismatched"):
@@ -225,22 +228,39 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
         converted(MODELS["llama"]()).model.layers.state_dict(prefix="model.layers."),
         saved / "model.safetensors",
     )
-    with pytest.raises(ValueError, match="use load_int8"):
+    with pytest.raises(ValueError, match="call load_int8"):
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig())
 
 
-@pytest.mark.filterwarnings("ignore:The files hold no weights")
-@pytest.mark.parametrize("options", [{}, {"quantization_config": Int8QuantizationConfig()}])
-def test_codes_that_the_config_does_not_announce_are_an_error(tmp_path, options):
-    """A plain state dict beside a float config, as release 0.1 or accelerate's save_model leaves it."""
-    model = MODELS["llama"]()
-    converted(model.model.layers[1])
+def _with_accelerate(model, folder):
+    accelerate.Accelerator(cpu=True).save_model(model, folder, max_shard_size="20KB")
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "vit"])
+@pytest.mark.parametrize(
+    "save", [_with_accelerate, lambda m, folder: save_model(m, folder / "model.safetensors")]
+)
+def test_a_plain_state_dict_beside_a_float_config_never_opens_with_random_weights(tmp_path, save, name):
+    model = converted(MODELS[name](), include="*.1.*" if name != "mixtral" else "*.1.mlp.experts")
     model.config.save_pretrained(tmp_path)
-    save_model(model, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight_int8.*call load_int8"):
-        tf.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
-    pk.load_int8(MODELS["llama"](), tmp_path).save_pretrained(tmp_path)
-    assert_same(load_cleanly(tf.AutoModelForCausalLM, tmp_path), model)
+    save(model, tmp_path)
+    with pytest.raises(RuntimeError, match=r"mismatched|conversion"):
+        type(model).from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
+        type(model).from_pretrained(tmp_path, quantization_config=Int8QuantizationConfig())
+    pk.load_int8(MODELS[name](), tmp_path).save_pretrained(tmp_path)
+    assert_same(load_cleanly(type(model), tmp_path), model)
+
+
+@pytest.mark.parametrize("variant", [None, "int8"])
+@pytest.mark.parametrize("other", ["-00001-of-000002.safetensors", "-00001-of-00002.fp16.safetensors"])
+def test_a_save_keeps_its_file_beside_shards_that_transformers_leaves(tmp_path, other, variant):
+    model, suffix = converted(MODELS["llama"]()), f".{variant}" if variant else ""
+    (tmp_path / f"model{suffix}{other}").touch()
+    index = {"weight_map": {"a": f"model{suffix}{other}"}}
+    (tmp_path / f"model.safetensors.index{suffix}.json").write_text(json.dumps(index))
+    model.save_pretrained(tmp_path, variant=variant)
+    assert_same(load_cleanly(type(model), tmp_path, variant=variant), model)
 
 
 def _with_adapters(model):
@@ -272,6 +292,7 @@ def test_a_save_replaces_an_earlier_one_that_was_sharded_differently(tmp_path, v
         assert_same(load_cleanly(type(model), tmp_path, variant=variant), model)
 
 
+@pytest.mark.slow
 def test_a_part_and_the_whole_model_each_save_their_own_description(tmp_path):
     vision = tf.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4)
     config = tf.LlavaConfig(vision_config=vision, text_config=tf.LlamaConfig(**TEXT), image_token_index=49)
@@ -356,6 +377,7 @@ def test_a_model_that_is_float_again_saves_a_plain_folder(floats, tmp_path, name
         assert relative_error(model.state_dict()[key], value) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_generate_and_device_map(floats, tmp_path, name):
     expected = converted(floats[name][0].from_pretrained(floats[name][1]))

@@ -111,7 +111,8 @@ def test_a_checkpoint_of_a_run_with_a_grad_scaler_brings_its_scale(tmp_path):
     plain.accelerator.scaler = torch.amp.GradScaler("cpu", 32)  # What fp16=True makes on a GPU.
     plain.train()
     resumed = build(tmp_path, "fp32", settings={"max_steps": 2})
-    assert train(resumed, resume_from_checkpoint=True)[0]["scale"] == [16, 0]  # The second step overflows.
+    with pytest.warns(pk.PrecisionKitWarning, match="skipped"):  # The second step overflows.
+        assert train(resumed, resume_from_checkpoint=True)[0]["scale"] == [16, 0]
 
 
 def test_a_lora_on_int8_layers_resumes_under_the_default_optimizer(tmp_path):
@@ -219,3 +220,55 @@ def test_a_bare_optimizer_names_the_plugin(tmp_path):
         pytest.raises(RuntimeError, match="AmpTrainer"),
     ):
         trainer.train()
+
+
+def mixtral(seed=0, dtype=torch.float16):
+    """Its files have each expert under an old name, and the model has them in one tensor."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(
+        vocab_size=runs.llama().config.vocab_size, num_hidden_layers=1, num_local_experts=2, **sizes
+    )
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def test_every_load_renames_the_keys_as_from_pretrained_does(tmp_path):
+    settings = {"max_steps": 2, "save_steps": 1}
+    unbroken = build(tmp_path, model=mixtral(), settings=settings)
+    unbroken.train()
+    first = tmp_path / "checkpoint-1"
+    resumed = build(tmp_path / "again", model=mixtral(seed=1), settings=settings)
+    resumed.train(resume_from_checkpoint=str(first))
+    runs.assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+
+    best = type(unbroken.model).from_pretrained(first)
+    best.save_pretrained(tmp_path / "sharded", max_shard_size=2000)
+    resumed.state.best_model_checkpoint = str(tmp_path / "sharded")
+    resumed._load_best_model()
+    runs.assert_identical(resumed.model.state_dict(), best.state_dict())
+
+
+def test_a_checkpoint_that_lacks_trained_weights_is_refused(tmp_path):
+    settings = {"max_steps": 1, "save_steps": 1}
+    build(tmp_path, settings=settings).train()
+    model = runs.llama()
+    model.temperature = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(ValueError, match="lacks temperature"):
+        build(tmp_path, model=model, settings=settings).train(resume_from_checkpoint=True)
+
+
+def test_a_second_trainer_resumes_the_same_model_in_bf16(tmp_path):
+    model, seen = runs.llama("fp32"), []
+    model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.dtype))
+    build(tmp_path, model=model, settings={"max_steps": 1, "save_steps": 1}).train()
+    second = build(tmp_path, model=model, settings={"max_steps": 3}, amp={"dtype": torch.bfloat16})
+    assert second.train(resume_from_checkpoint=True).global_step == 3
+    assert (seen[0], seen[-1]) == (torch.float16, torch.bfloat16)
+
+
+def test_bf16_weights_compute_in_bf16_and_a_run_of_skips_says_so(tmp_path):
+    trainer = build(tmp_path, model=runs.llama("bf16"), amp=None, settings={"max_steps": 2})
+    torch.nn.init.constant_(trainer.model.lm_head.weight, math.nan)
+    with pytest.warns(pk.PrecisionKitWarning, match="All 2 steps of this run were skipped"):
+        trainer.train()
+    assert (trainer.optimizer.optimizer.dtype, trainer.accelerator.scaler) == (torch.bfloat16, None)

@@ -12,7 +12,9 @@ from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
+import precision_kit as pk
 from precision_kit.integrations.accelerate import AmpAccelerator
+from precision_kit.integrations.lightning import AmpPrecision
 from tests.helpers import relative_error
 from tests.integrations import runs, test_accelerate, test_lightning, test_trainer
 from tests.ranks import run_ranks
@@ -79,6 +81,21 @@ def check_fsdp2(train, folder):
         train(folder, "fp16", resume=False)
 
 
+def check_experts_are_refused(folder):
+    for train in (
+        lambda model: AmpAccelerator(cpu=True).prepare(model),
+        lambda model: test_trainer.build(folder, model=model.model).train(),
+        lambda model: test_lightning.make_trainer(AmpPrecision(), devices=2, strategy="ddp").fit(model),
+    ):
+        runs.forget_accelerate()
+        module = test_lightning.Llama()
+        pk.mark_experts(expert := module.model.lm_head)
+        torch.nn.init.constant_(expert.weight, pk.get_rank())
+        with pytest.raises(ValueError, match=r"lm_head\.weight.*ExpertDataParallel"):
+            train(module)
+        assert (expert.weight == pk.get_rank()).all()
+
+
 def run_all(device, folder):
     runs.announce_ranks()
     gc.freeze()  # As in conftest.py.
@@ -86,6 +103,7 @@ def run_all(device, folder):
     for module in (test_accelerate, test_trainer, test_lightning):
         runs.forget_accelerate()
         outcomes[module.__name__] = module.check_run(folder / module.__name__, "fp16")
+    check_experts_are_refused(folder / "experts")
     allow_fsdp_on_a_cpu()
     for train in (with_lightning, with_accelerate, with_trainer):
         runs.forget_accelerate()
@@ -95,6 +113,7 @@ def run_all(device, folder):
     return outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="the ranks would use NCCL, and these runs the CPU")
 def test_runs_and_their_resumptions_end_where_the_plain_loop_does(tmp_path):
     runs.assert_identical(*run_ranks(2, run_all, tmp_path))

@@ -2,29 +2,38 @@
 
 import ctypes
 import dataclasses
-import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from precision_kit._files import FileError, format_names
+from precision_kit._files import FileError
+from precision_kit._messages import format_names
 from precision_kit._tensors import is_dtensor
 from precision_kit._warnings import warn_caller
 from precision_kit.int8 import Int8Config, convert_to_float, convert_to_int8
-from precision_kit.int8.convert import check_options, int8_layers
-from precision_kit.int8.fast_paths import disable_fused_paths
-from precision_kit.int8.layers.base import Int8Layer, checked_config
-from precision_kit.int8.layers.registry import kind_of, to_float, to_int8, why_not_convertible
-from precision_kit.int8.pretrained_format import QUANT_METHOD, READER_NOTE, Description, StoredLayer
-from precision_kit.int8.selection import as_names
+from precision_kit.int8.interface import (
+    QUANT_METHOD,
+    READER_NOTE,
+    Description,
+    Int8Layer,
+    adapt_parents,
+    as_names,
+    check_options,
+    checked_config,
+    int8_layers,
+    kind_of,
+    stored_kind,
+    to_float,
+    to_int8,
+)
 
 FloatWeights = dict[str, tuple[Int8Layer, str]]  # By key, the layer and name of each weight to quantize.
 
@@ -132,8 +141,9 @@ class Int8Quantizer(HfQuantizer):
             convert_to_int8(model, **config._options())
         if self.pre_quantized:
             return
+        _refuse_codes(kwargs.get("checkpoint_files") or ())
         for name, layer in int8_layers(model).items():
-            weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer._weight_names}
+            weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer.matrix_names}
             if tied.isdisjoint(weights):
                 self._float_weights |= weights
             elif config.include is None and config._description is None:
@@ -148,32 +158,34 @@ class Int8Quantizer(HfQuantizer):
             if name not in modules:
                 self._unmatched.append(name)
                 continue
-            layer = _converted(modules[name], name, stored)
+            layer, matrices = modules[name], tuple(stored.shapes)
+            to_int8(layer, stored_kind(layer, name, matrices, stored.shapes), stored.config, name, matrices)
             if self.pre_quantized and stored.inference:
                 self._await_codes(model, layer, name, stored)
             elif self.pre_quantized:
                 self._training.append(layer)
-        if not (layers := int8_layers(model)):
+        if not int8_layers(model):
             raise ValueError(
                 f"{type(model).__name__} has none of the int8 layers that were saved, such as "
                 f"{format_names(description.layers, 2)}: load the class that was saved. {_RENAMED_HINT}"
             )
-        disable_fused_paths(model, set(layers.values()))
+        adapt_parents(model)
         if self.pre_quantized:
             self._awaited |= _weights_beside(self._unmatched, modules, model.all_tied_weights_keys)
             _untie(model)
+            self._hook = model.register_state_dict_post_hook(_without_placeholders)
             ignored = {f"^{re.escape(key)}$" for key in unused}
             model._keys_to_ignore_on_load_unexpected = {
                 *(model._keys_to_ignore_on_load_unexpected or ()),
                 *ignored,
             }
 
-    def _await_codes(self, model: Any, layer: Int8Layer, name: str, stored: StoredLayer) -> None:
+    def _await_codes(self, model: Any, layer: Int8Layer, name: str, stored: Any) -> None:
         scales = {
             m: torch.empty(stored.shapes[m][1], dtype=torch.float32, device="meta") for m in stored.calibrated
         }
-        matrices = layer._quantized(scales)
-        layer._set_quantized(matrices)
+        matrices = layer.quantized_matrices(scales)
+        layer.set_codes(matrices)
         for matrix, quantized in matrices.items():
             self._awaited |= {key: tuple(t.shape) for key, t in quantized.entries(f"{name}.{matrix}").items()}
             for pattern, dtype in model._get_dtype_plan(layer.int8_original_dtype).items():
@@ -195,7 +207,7 @@ class Int8Quantizer(HfQuantizer):
         if param_name not in self._float_weights:
             return False
         layer, name = self._float_weights[param_name]
-        if is_dtensor(layer._parameters.get(name)):
+        if is_dtensor(layer.read_weight(name)):
             raise ValueError(
                 f"{param_name} is sharded, and an int8 inference layer cannot be: use device_map in place of "
                 "distributed_config, or load the float model and call convert_to_int8."
@@ -206,6 +218,8 @@ class Int8Quantizer(HfQuantizer):
         return _Quantize(self._float_weights)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if hook := vars(self).pop("_hook", None):
+            hook.remove()
         if self._awaited and self._unmatched:
             raise ValueError(
                 f"The files lack {format_names(self._awaited, 2)}, and hold int8 layers that the model does "
@@ -219,7 +233,7 @@ class Int8Quantizer(HfQuantizer):
             )
         _settle_unloaded_layers(model, self._float_weights, self._training)
         self._float_weights, self._training = {}, []
-        hooks = (vars(m).get("_hf_hook") for m in int8_layers(model).values() if m._inference_weights)
+        hooks = (vars(m).get("_hf_hook") for m in int8_layers(model).values() if m.is_inference)
         if any(hook and getattr(hook, "offload", False) and not hook.offload_buffers for hook in hooks):
             warn_caller(
                 "device_map offloads int8 layers, but their codes are buffers, which stay on the device that "
@@ -229,9 +243,22 @@ class Int8Quantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for layer in int8_layers(model).values():
-            if layer._inference_weights and dtype not in (None, model.config.dtype):
+            if layer.is_inference and dtype not in (None, model.config.dtype):
                 layer.int8_original_dtype = dtype
         return convert_to_float(model)
+
+
+def _refuse_codes(files: Iterable[str]) -> None:
+    """Layers whose codes were ignored would count as new, and get random weights."""
+    for file in (file for file in files if str(file).endswith(".safetensors")):
+        with safe_open(file, "pt") as opened:
+            keys = set(opened.keys())
+        if codes := sorted(k for k in keys if k.endswith("_int8") and f"{k[:-5]}_rotation" in keys):
+            raise ValueError(
+                f"The files hold int8 codes, such as {format_names(codes, 2)}, and the config does not say "
+                "so: build the model, and call load_int8(model, folder). Its save_pretrained then writes a "
+                "folder that opens here."
+            )
 
 
 def _names_in_model(stored: list[str], modules: Mapping[str, nn.Module], prefix: str) -> list[str]:
@@ -263,35 +290,30 @@ def _weights_beside(
     }
 
 
-def _converted(module: Any, name: str, stored: StoredLayer) -> Int8Layer:
-    if (kind := kind_of(module)) is None:
-        raise ValueError(f"{name!r} was saved as an int8 layer, and is a {type(module).__name__} here.")
-    if not isinstance(module, Int8Layer) and (reason := why_not_convertible(module, kind)):
-        raise ValueError(f"{name!r} was saved as an int8 layer, and cannot convert here: {reason}.")
-    if (shapes := kind._shapes(module)) != stored.shapes:
-        raise ValueError(
-            f"The matrices of {name!r} were saved in int8 with the shapes {stored.shapes}, and have {shapes} "
-            "in the model. Load it with the sizes that it was saved with."
-        )
-    to_int8(module, kind, stored.config, name)
-    return module
+def _coded_keys(model: nn.Module) -> set[str]:
+    layers = (pair for pair in model.named_modules(remove_duplicate=False) if isinstance(pair[1], Int8Layer))
+    return {
+        f"{name}.{matrix}" for name, layer in layers if layer.is_inference for matrix in layer.matrix_names
+    }
+
+
+def _without_placeholders(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """While it loads, transformers takes each key of the state dict for a tensor that it must fill."""
+    for key in _coded_keys(model):
+        state.pop(prefix + key, None)
 
 
 def _untie(model: Any) -> None:
     """An inference layer has no Parameter that transformers could tie to another."""
     for owner in model.modules():
         if ties := vars(owner).get("all_tied_weights_keys"):
-            coded = {
-                f"{name}.{matrix}"
-                for name, m in int8_layers(owner).items()
-                for matrix in m._inference_weights
-            }
+            coded = _coded_keys(owner)
             owner.all_tied_weights_keys = {a: b for a, b in ties.items() if coded.isdisjoint((a, b))}
 
 
 def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int8Layer]) -> None:
     """Quantize the layers whose weights are tied, and leave in float those that transformers initialized."""
-    new = {layer: layer._layer_name for layer, _ in wanted.values() if not layer._inference_weights}
+    new = {layer: key.rpartition(".")[0] for key, (layer, _) in wanted.items() if not layer.is_inference}
     if wanted and len(new) == len({layer for layer, _ in wanted.values()}):
         raise ValueError(
             f"The files hold no float weight for any layer to quantize, such as {format_names(wanted, 2)}. "
@@ -307,6 +329,7 @@ def _settle_unloaded_layers(model: Any, wanted: FloatWeights, training: list[Int
             to_float(layer)
         elif layer not in training:
             layer.prepare_for_eval()
+    adapt_parents(model, new)
     _untie(model)
 
 
@@ -330,47 +353,20 @@ class _Quantize(ConversionOps):
                 result[key] = value
                 continue
             layer, name = self.float_weights[key]
-            if value.shape != (shape := layer._weight(name).shape):
+            if value.shape != (shape := layer.read_weight(name).shape):
                 raise ValueError(
                     f"{key} has shape {tuple(value.shape)} in the files and {tuple(shape)} in the model. To "
                     "have it initialized anew, name its layer in Int8QuantizationConfig(exclude=...)."
                 )
             kwargs["missing_keys"].discard(key)
-            if layer._inference_weights:  # A layer with several names.
+            if layer.is_inference:  # A layer with several names.
                 continue
             weight: Any = nn.Parameter(value)
             weight._is_hf_initialized = True
             setattr(layer, name, weight)
-            if not any(layer._weight(other).is_meta for other in layer._weight_names):
+            if not any(layer.read_weight(other).is_meta for other in layer.matrix_names):
                 layer.prepare_for_eval()
                 _return_free_memory()
-                for other, quantized in layer._quantized().items():
+                for other, quantized in layer.quantized_matrices().items():
                     result |= quantized.entries(key.removesuffix(name) + other)
         return result
-
-
-def _refusing_ignored_codes(original: Callable[..., Any]) -> Any:
-    """Wraps `from_pretrained`, since no quantizer is asked about codes that the config does not announce.
-
-    Such folders come from a plain state dict, and from `save_pretrained` under release 0.1.
-    """
-
-    @functools.wraps(original)
-    def from_pretrained(cls: type, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        model, info = original(cls, *args, output_loading_info=True, **kwargs)
-        quantizer, ignored = getattr(model, "hf_quantizer", None), set(info["unexpected_keys"])
-        announced = isinstance(quantizer, Int8Quantizer) and quantizer.pre_quantized
-        codes = sorted(key for key in ignored if key.endswith("_int8") and f"{key[:-5]}_rotation" in ignored)
-        if codes and not announced and (info["missing_keys"] or info["mismatched_keys"]):
-            raise ValueError(
-                f"The files hold int8 codes, such as {format_names(codes, 2)}, and the config does not say "
-                "so. Those layers would get random weights: build the model, and call "
-                "load_int8(model, folder). Its save_pretrained then writes a folder that opens here."
-            )
-        return (model, info) if output_loading_info else model
-
-    return classmethod(from_pretrained)
-
-
-_model_class: Any = PreTrainedModel
-_model_class.from_pretrained = _refusing_ignored_codes(_model_class.from_pretrained.__func__)

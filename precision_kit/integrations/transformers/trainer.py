@@ -11,6 +11,7 @@ from transformers.training_args import OptimizerNames
 
 from precision_kit.integrations._optimizers import refuse_engine
 from precision_kit.integrations.accelerate import AmpAccelerator, _check_engines, _optimizers_for
+from precision_kit.integrations.transformers._renamed import complete_load
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -33,7 +34,8 @@ class AmpTrainerMixin(_Base):
     Args:
         *args: The trainer's positional arguments.
         **kwargs: Its keyword arguments.
-        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`.
+        amp: `AmpOptimizer`'s keyword arguments. `dtype` is bfloat16 if the arguments have `bf16=True`, and
+            otherwise follows the weights.
 
     Raises:
         ValueError: For `fp16=True`, DeepSpeed, FSDP1, bf16 under `DataParallel`, and optimizers that update
@@ -55,6 +57,10 @@ class AmpTrainerMixin(_Base):
     def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._amp_options = amp
         super().__init__(*args, **kwargs)
+        self._follow_model()
+
+    def _follow_model(self) -> None:
+        self.accelerator._follow(self.model)
         if self.args.n_gpu > 1 and self.accelerator._amp.dtype == torch.bfloat16:
             raise ValueError(
                 f"With {self.args.n_gpu} GPUs in one process the Trainer uses DataParallel, whose threads "
@@ -85,8 +91,37 @@ class AmpTrainerMixin(_Base):
 
     def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager:
         if self.args.n_gpu > 1:  # Under DataParallel the model is not prepared, and so has no autocast.
+            self._follow_model()
             return self.accelerator.autocast()
         return super().autocast_smart_context_manager(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Trainer.train`. It warns if every step was skipped."""
+        result = super().train(*args, **kwargs)
+        self.accelerator._amp.report_idle_run()
+        return result
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # The saved run may have had one.
+            super()._load_scaler(checkpoint)
+
+    # The Trainer saves a model under the names of transformers' files, but loads it without renaming.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._loading: tuple[Any, Any] = (self.model if model is None else model), resume_from_checkpoint
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._loading = self.model, self.state.best_model_checkpoint
+        super()._load_best_model()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        model, folder = vars(self).pop("_loading", (None, None))
+        if folder is not None and load_result.missing_keys:
+            bare = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+            if complete_load(model, bare, folder, load_result.missing_keys):
+                return
+        super()._issue_warnings_after_load(load_result)
 
     # Without the next two, the Trainer would call the accelerator's slower clip, or on mixed meshes its own.
 
