@@ -21,7 +21,7 @@ def accuracy_table() -> tuple[list[str], dict[str, list[str]]]:
     page = (DOCS / "int8-accuracy.md").read_text(encoding="utf-8").replace("`", "")
     lines = page[page.index("| Mean KL") :].partition("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-    return header[1:], {method: cells for method, *cells in rows if not cells[0].endswith("x")}
+    return header[1:], {method: [cell.split()[0] for cell in cells] for method, *cells in rows}
 
 
 def colour_of(method: str) -> str:

@@ -40,6 +40,7 @@ def test_one_non_finite_element_in_an_int8_layer_skips_the_step(device, where, b
     assert_identical(snapshot(model, optimizer), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [torch.float32, torch.float16])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_int8_training_tracks_float_and_converts_exactly(device, config, weights):

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import torch
 
 from precision_kit import __version__, kernels
-from precision_kit._versions import installed_version
 from precision_kit._warnings import FallbackWarning
 from precision_kit.cli.hopper import hopper_trial_report
-from precision_kit.kernels import checks, selection, tuning
+from precision_kit.kernels import checks, selection, tiles, tuning
+from precision_kit.kernels.grouped_ops import gathered_matmul
+from precision_kit.kernels.native import library
 
 
 def _describe(device: torch.device) -> str:
@@ -23,6 +24,12 @@ def _describe(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     size = f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
     return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}"
+
+
+def _c_kernels() -> str:
+    if reason := library.why_unavailable(torch.device("cpu")):
+        return f"not in use, so the native backend cannot run: {reason}"
+    return tuning.failure_of(library.instruction_set) or f"in use, with {library.instruction_set()}"
 
 
 def _check_ops(device: torch.device) -> None:
@@ -43,6 +50,7 @@ def _check_ops(device: torch.device) -> None:
                 kernels.quantize_columns, 48, dtype, device, rotate=True, from_codes=from_codes
             )
         checks.check_grouped_matmul(kernels.grouped_matmul, 4, 48, dtype, dtype, device)
+        checks.check_grouped_matmul(gathered_matmul, 4, 48, dtype, dtype, device, gathered=True)
         checks.check_grouped_float_matmul(kernels.grouped_float_matmul, 4, (80, 48), (dtype, dtype), device)
         for int8 in (False, True):
             checks.check_grouped_outer(
@@ -88,7 +96,8 @@ def main(argv: Sequence[str]) -> int:
         "Python": platform.python_version(),
         "torch": torch.__version__,
         "CUDA": torch.version.cuda or "not in this build of torch",
-        "Triton": installed_version("triton") or "not installed",
+        "Triton": tiles.triton_release() or "not installed",
+        "C kernels": _c_kernels(),
         "GPUs": torch.cuda.device_count(),
         "tuning cache": tuning.cache_directory(),
     }

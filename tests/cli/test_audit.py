@@ -12,10 +12,11 @@ from tests.kernels.backends import launcher_on
 pytest.importorskip("triton")
 
 KERNELS = "quantize_rows", "absmax", "codes", "dequantize", "gemm", "finish", "adam"
-KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_float"
+KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_float", "few_rows_gemm", "squares"
 
 
 # Every architecture and every dtype, in 7 of the 18 pairs that the command takes by default.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "dtype"),
     [(80, "bfloat16"), (86, "float32"), (89, "float16"), (90, "bfloat16"), (90, "float32"), (100, "float16"),
@@ -24,7 +25,11 @@ KERNELS += "columns", "grouped_gemm", "grouped_float", "outer_gemm", "outer_floa
 def test_the_audit_is_clean(capsys, request, arch, dtype):
     if arch in (80, 100) and tiles.triton_version() < (3, 6):
         request.applymarker(pytest.mark.xfail(reason="Triton 3.5 spills a few bytes on sm_80 and sm_100"))
-    status = cli.main(["audit", "--arch", str(arch), "--dtype", dtype])
+    # The rarer variants are left to the pairs on which they have come nearest to spilling.
+    rare = {(86, "float32"): "(?<!ways, )ConvRot 16|one row", (90, "bfloat16"): "ConvRot 16"}.get(
+        (arch, dtype), "ConvRot|odd|one row"
+    )
+    status = cli.main(["audit", "--arch", str(arch), "--dtype", dtype, "--match", f"^(?!.*({rare}))"])
     report = capsys.readouterr().out
     assert status == 0 and "all clean" in report, report
     assert all(f"  {kernel}_kernel" in report for kernel in KERNELS)
@@ -34,6 +39,7 @@ def test_the_audit_is_clean(capsys, request, arch, dtype):
     )
 
 
+@pytest.mark.slow
 def test_bad_kernels_fail_it(capsys, monkeypatch):
     from precision_kit.kernels.triton import gemm, two_pass
 
@@ -71,6 +77,18 @@ def test_a_gemm_without_int8_tensor_cores_fails_it():
     assert audit.faults_of(dataclasses.replace(launches[0], kernel="gemm"), 90) == ["no int8 tensor cores"]
 
 
+@pytest.mark.parametrize(("arch", "instruction"), [(90, "wgmma"), (100, "tcgen05.mma")])
+def test_a_large_tile_must_have_the_cards_fastest_instruction(monkeypatch, arch, instruction):
+    from precision_kit.kernels.triton.compile_only import compile_only
+
+    with compile_only(89) as launches:  # Its tiles have `mma.sync`.
+        dict(audit._calls(89, torch.float16))[str(tiles.gemm_tiles(89)[0])]()
+    monkeypatch.setattr(tiles, "triton_version", lambda: (3, 8))
+    assert launches[0].tile_rows == 128 and audit.faults_of(launches[0], arch) == [f"no {instruction}"]
+    monkeypatch.setattr(tiles, "triton_version", lambda: (3, 6))
+    assert bool(audit.faults_of(launches[0], arch)) == (arch == 90)
+
+
 @pytest.mark.skipif(tiles.triton_version() < (3, 6), reason="needs Gluon")
 def test_only_the_gluon_gemm_keeps_a_wgmma_in_flight():
     from precision_kit.kernels.triton.compile_only import compile_only
@@ -84,12 +102,28 @@ def test_only_the_gluon_gemm_keeps_a_wgmma_in_flight():
     assert audit.faults_of(dataclasses.replace(plain, kernel=gluon.kernel), 90) == ["no wgmma in flight"]
 
 
+@pytest.mark.slow
 def test_in_several_processes():
-    result = run_python("-m", "precision_kit", "audit", "--arch", 89, 89, "--dtype", "float16", "--jobs", 2)
+    result = run_python(
+        "-m",
+        "precision_kit",
+        "audit",
+        "--arch",
+        89,
+        89,
+        "--dtype",
+        "float16",
+        "--jobs",
+        2,
+        "--match",
+        "norms",
+    )
     assert result.stdout.count("sm_89") == 2
 
 
-@pytest.mark.parametrize("arguments", [["--arch", "75"], ["--dtype", "int8"], ["--jobs", "0"]])
+@pytest.mark.parametrize(
+    "arguments", [["--arch", "75"], ["--dtype", "int8"], ["--jobs", "0"], ["--match", "("]]
+)
 def test_bad_arguments(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["audit", *arguments])
@@ -97,6 +131,7 @@ def test_bad_arguments(capsys, arguments):
 
 
 def test_it_cannot_pass_without_compiling(capsys, monkeypatch):
+    assert cli.main(["audit", "--arch", "90", "--jobs", "1", "--match", "no such"]) == 2
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert cli.main(["audit"]) == 2 and "unset TRITON_INTERPRET" in capsys.readouterr().out
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

@@ -24,8 +24,9 @@ TINY = sizes.Sizes(
         sizes.BlockShape("decoder", 2, 16, 64, 128, 4, 2, decoder=True),
         sizes.BlockShape("encoder", 2, 16, 64, 128, 4, 4, decoder=False),
     ),
-    stack=sizes.Stack(16, 1, 32),
+    stack=sizes.Stack(64, 1, 32),
     compiled=(),
+    experts=(sizes.ExpertsShape("experts", 24, 4, 2, 64, 96),),
 )
 NO_PEERS = "--skip", "torchao", "bitsandbytes"
 
@@ -51,6 +52,7 @@ def statuses(case):
     return {record["name"]: record["status"] for record in case["contenders"]}
 
 
+@pytest.mark.slow
 def test_every_suite_runs_and_is_stored_and_plotted(run, device, tmp_path, capsys):
     has_matplotlib = importlib.util.find_spec("matplotlib") is not None
     status, stored = run(*NO_PEERS, device=device, plot=has_matplotlib)
@@ -60,7 +62,7 @@ def test_every_suite_runs_and_is_stored_and_plotted(run, device, tmp_path, capsy
     assert stored["versions"]["torch"] == torch.__version__
     assert stored["hardware"]["name"] in printed
     assert ("CPU figures" in printed) == (device.type == "cpu")
-    assert list(dict.fromkeys(case["suite"] for case in stored["cases"])) == list(suites.SUITES)
+    assert {case["suite"] for case in stored["cases"]} == set(suites.SUITES) - {"tiles", "model"}
     for case in stored["cases"]:
         assert set(statuses(case).values()) == {"ok"}
         assert any(record["library"] == "precision_kit" for record in case["contenders"])
@@ -71,10 +73,11 @@ def test_every_suite_runs_and_is_stored_and_plotted(run, device, tmp_path, capsy
         assert (tmp_path / "outputs/bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_suites_pass_their_checks_in_a_gpus_dtypes(run, monkeypatch, capsys, dtype):
     monkeypatch.setattr(Setting, "on", lambda device: Setting(device, dtype))
-    status, _ = run(*NO_PEERS, "--suite", "gemm", "quantize", "inference", "training", "block")
+    status, _ = run(*NO_PEERS, "--suite", *(set(suites.SUITES) - {"optimizer", "overhead", "model"}))
     assert status == 0, capsys.readouterr().out
 
 
@@ -115,6 +118,7 @@ def test_bitsandbytes_trains_in_int8_only_on_its_cuda_path(run, monkeypatch):
     assert found["status"] == "ok" or found["reason"].startswith("result 2 is off")
 
 
+@pytest.mark.slow
 def test_compiled_contenders_join_at_the_sizes_that_ask_for_them(run, monkeypatch):
     pytest.importorskip("torchao")
     asking = TINY._replace(blocks=TINY.blocks[:1], compiled=TINY.layers + TINY.blocks)
@@ -161,13 +165,16 @@ def _without_bias(real):
     ("suite", "function", "fault"),
     [
         ("gemm", "rescale", _without_last_scale),
-        ("quantize", "rotation_matrix", lambda real: lambda device: real(device).t()),
+        ("quantize", "rotation_matrix", lambda real: lambda *arguments: real(*arguments).t()),
         ("inference", "rescale", _without_bias),
         ("training", "rescale", _without_last_scale),
         ("block", "rescale", _without_last_scale),
+        ("decoding", "rescale", _without_last_scale),
+        ("experts", "rescale", _without_last_scale),
     ],
 )
 def test_a_wrong_kernel_fails_the_run_and_is_not_timed(run, monkeypatch, capsys, suite, function, fault):
+    monkeypatch.setenv("PRECISION_KIT_BACKEND", "reference")
     monkeypatch.setattr(reference, function, fault(getattr(reference, function)))
     status, stored = run(*NO_PEERS, "--suite", "optimizer", suite)
     ours = stored["cases"][-1]["contenders"][1]
@@ -190,7 +197,14 @@ def test_a_wrong_optimizer_fails_the_run(run, monkeypatch, fault):
     status, stored = run("--suite", "optimizer")
     found = [case["contenders"][1]["status"] for case in stored["cases"]]
     steps, clip = ("ok", "wrong result") if fault == "clip does nothing" else ("wrong result", "ok")
-    assert (status, found) == (1, [steps, steps, clip])
+    assert (status, found) == (1, [steps, steps, "ok", clip, "ok"])  # The last needs no clipping.
+
+
+def test_a_compact_adamw_that_skips_steps_fails_the_run(run, monkeypatch):
+    step = optimizer_suite.CompactAdamW.step
+    monkeypatch.setattr(optimizer_suite.CompactAdamW, "step", lambda self: self.state or step(self))
+    status, stored = run("--suite", "optimizer")
+    assert (status, statuses(stored["cases"][2])) == (1, {"AdamW": "ok", "CompactAdamW": "wrong result"})
 
 
 def test_an_interrupted_run_keeps_its_results(run, monkeypatch, tmp_path):
@@ -206,6 +220,18 @@ def test_an_interrupted_run_keeps_its_results(run, monkeypatch, tmp_path):
     for found in (stored, *on_disk):
         assert not found["complete"]
         assert [statuses(case)["int8"] for case in found["cases"]] == ["ok"]
+
+
+def test_a_resumed_run_measures_only_what_is_missing(run, monkeypatch, capsys):
+    first = run(*NO_PEERS, "--resume", "--suite", "gemm")[1]["cases"]
+    cases = run(*NO_PEERS, "--resume", "--suite", "gemm", "tiles")[1]["cases"]
+    assert cases[:1] == first and statuses(cases[1])["reference"] == "ok"
+    cases = run("--skip", "bitsandbytes", "--resume", "--suite", "gemm")[1]["cases"]  # It skips less.
+    assert [case["suite"] for case in cases] == ["tiles", "gemm"] and "torchao" in statuses(cases[1])
+    monkeypatch.setattr(results, "_cpu_name", lambda: "another CPU")
+    with pytest.raises(SystemExit, match="2"):
+        run("--resume")
+    assert "another CPU: leave out --resume" in capsys.readouterr().err
 
 
 def test_no_case_starts_after_the_time_limit(run, monkeypatch, capsys):
@@ -280,6 +306,8 @@ def test_each_size_set_reaches_its_targets(monkeypatch, quick):
     assert ("optimizer", 1.2, "CPU") in targets_of(False, quick)
     expected = {("gemm", 1.85), ("quantize", 0.85), ("inference", 1.75), ("optimizer", 1.28)}
     expected |= {("training", 1.35), ("training", 1.55), ("training", 1.05)}
+    expected |= {("decoding", 1.8), ("prefill", 1.55), ("block", 1.4)}
+    expected |= {(suite, 1) for suite in ("decoding", "prefill", "block")}
     assert targets_of(True, quick) == {(*target, "H100") for target in expected}
     assert sizes.GPU_TARGET in sizes.choose_sizes(True, quick).compiled
 

@@ -81,6 +81,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_child_processes_get_the_stand_ins_and_keep_their_own_start_up(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(CHILDREN)
     (tmp_path / "sitecustomize.py").write_text("own = True")
@@ -107,6 +108,7 @@ def test_the_example_resumes_exactly(in_this_process, capsys):
         torch.testing.assert_close(part(parts), part(whole), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_example_resumes_on_two_ranks(in_this_process, tmp_path, capsys):
     assert accuracies(run_example(capsys, "--checkpoint run.pt --steps 3"))[0] < 0.9
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --rdzv-backend c10d"

@@ -15,8 +15,9 @@ class Trial(NamedTuple):
     """A contender that is ready to run."""
 
     run: Callable[[], Any]
-    check: Callable[[Any], float]  # Takes what `run` returned. Returns its error, or raises.
+    check: Callable[[Any], Any]  # Takes what `run` returned. Returns its error, or raises.
     prepare: Callable[[], object] | None = None  # Comes before every `run`, and is not timed.
+    size_bytes: int | None = None  # Of its weights.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,10 @@ class WrongResult(Exception):
     """The result is too far from the float one."""
 
 
+class Missing(Exception):
+    """A model cannot be loaded."""
+
+
 class NotInt8(Exception):
     """A contender did not multiply in int8 as often as its name says."""
 
@@ -58,7 +62,8 @@ class _Int8Products(TorchDispatchMode):
         matrices = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() >= 2]
         if isinstance(result, Tensor) and result.element_size() > 1:
             self.count += sum(matrix.dtype in (torch.int8, torch.uint8) for matrix in matrices) == 2
-        self.count += "quantized.linear_dynamic" in str(func)  # Its weight is packed into an object.
+        # These quantize their input inside.
+        self.count += any(name in str(func) for name in ("quantized.linear_dynamic", "quantize_matmul"))
         return result
 
 

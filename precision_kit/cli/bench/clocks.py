@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from precision_kit.cli.bench.case import Timing, Trial
+from precision_kit.kernels.timing import l2_filler, time_from_cold, timing_events
 
 _NOISE = 1.1  # Calls made back to back may take this much longer than one alone, as the GPU's clock falls.
 
@@ -58,8 +59,7 @@ class CudaClock:
     """Time between CUDA events on the current stream of `device`, which must be the current device."""
 
     def __init__(self, device: torch.device) -> None:
-        size = max(4 * torch.cuda.get_device_properties(device).L2_cache_size, 256 << 20)
-        self._filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
+        self._filler = l2_filler(device)
 
     def sample(self, trial: Trial, calls: int, timing: Timing) -> Sample:
         """Time one call. Only the "kernel" timing can prepare each."""
@@ -72,25 +72,11 @@ class CudaClock:
         return Sample(max(steady, cold.seconds), cold.host_bound or steady > _NOISE * cold.seconds)
 
     def _cold(self, trial: Trial) -> Sample:
-        # Reading the filler empties L2, and leaves no dirty lines for the trial to write back. It also keeps
-        # the GPU busy while the host queues the trial, so that no gap between launches is timed.
-        for reads in (2, 8, 32):
-            start, end = _events()
-            if trial.prepare:
-                trial.prepare()
-            for _ in range(reads):
-                self._filler.sum()
-            start.record()
-            trial.run()
-            end.record()
-            host_was_ahead = not start.query()
-            end.synchronize()
-            if host_was_ahead:
-                break
-        return Sample(start.elapsed_time(end) / 1e3, not host_was_ahead)
+        milliseconds, host_bound = time_from_cold(trial.run, self._filler, trial.prepare)
+        return Sample(milliseconds / 1e3, host_bound)
 
     def _back_to_back(self, trial: Trial, calls: int) -> float:
-        start, end = _events()
+        start, end = timing_events()
         trial.run()  # So that the GPU is not idle when the clock starts.
         start.record()
         for _ in range(calls):
@@ -116,10 +102,6 @@ class CudaClock:
 
     def release(self) -> None:
         torch.cuda.empty_cache()
-
-
-def _events() -> tuple[torch.cuda.Event, torch.cuda.Event]:
-    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
 
 Clock = CpuClock | CudaClock

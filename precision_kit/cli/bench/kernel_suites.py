@@ -10,6 +10,8 @@ from precision_kit import kernels
 from precision_kit.cli.bench.case import Case, Contender, Setting, Target, Trial
 from precision_kit.cli.bench.checks import INT8_LIMIT, compare, float_limit
 from precision_kit.cli.bench.sizes import GPU_TARGET, Shape, Sizes
+from precision_kit.kernels import selection, tiles
+from precision_kit.kernels.arithmetic import MAX_INT32_TERMS
 
 
 def _operand(setting: Setting, rows: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -19,7 +21,27 @@ def _operand(setting: Setting, rows: int, length: int) -> tuple[Tensor, Tensor, 
     return codes, scale, (codes * scale[:, None]).to(setting.dtype)
 
 
-def _gemm_contenders(setting: Setting, shape: Shape) -> list[Contender]:
+def _kernels_for(device: torch.device, shape: Shape) -> dict[str, Callable[..., Tensor]]:
+    """Each Triton tile that can take the shape, even if tuning would not try it. Else, each backend."""
+    if device.type != "cuda" or selection.why_unavailable("triton", device):
+        names = (name for name in selection.BACKENDS if not selection.why_unavailable(name, device))
+        return {name: selection.backend_for(device, name).matmul for name in names}
+    from precision_kit.kernels.triton import gemm_choice, hopper_trial
+    from precision_kit.kernels.triton.launcher import Launcher
+
+    launcher = Launcher(device)
+    products = {
+        str(tile): gemm_choice.product_of(tile)
+        for tile in tiles.gemm_tiles(launcher.target.arch)
+        if tile.schedule == "split" or shape.in_features <= MAX_INT32_TERMS
+        if tile.schedule != "gluon"
+        or (shape.out_features % 16 == 0 and hopper_trial.has_passed(launcher.target))
+    }
+    products["cuBLASLt"] = gemm_choice.cublas_product
+    return {name: functools.partial(product, launcher) for name, product in products.items()}
+
+
+def _gemm_contenders(setting: Setting, shape: Shape, each_kernel: bool = False) -> list[Contender]:
     a, a_scale, a_values = _operand(setting, shape.tokens, shape.in_features)
     b, b_scale, b_values = _operand(setting, shape.out_features, shape.in_features)
     expected, dtype = a_values.float() @ b_values.float().t(), setting.dtype
@@ -38,8 +60,18 @@ def _gemm_contenders(setting: Setting, shape: Shape) -> list[Contender]:
     def plain(run: Callable[[], Tensor]) -> Callable[[], Trial]:
         return lambda: Trial(run, check)
 
+    baseline = Contender(setting.baseline, plain(lambda: torch.mm(a_values, b_values.t())), "torch")
+    if each_kernel:
+        operands, products = (
+            (a, a_scale, b, b_scale, None, dtype),
+            _kernels_for(setting.device, shape).items(),
+        )
+        return [
+            baseline,
+            *(Contender(name, plain(functools.partial(run, *operands))) for name, run in products),
+        ]
     return [
-        Contender(setting.baseline, plain(lambda: torch.mm(a_values, b_values.t())), "torch"),
+        baseline,
         Contender("int8", plain(lambda: kernels.matmul(a, a_scale, b, b_scale, None, dtype))),
         Contender("torch._int_mm", plain(lambda: torch._int_mm(a, b.t())), "torch"),
         Contender("torchao", torchao_kernel, "torchao"),
@@ -50,6 +82,11 @@ def gemm(setting: Setting, sizes: Sizes) -> Iterator[Case]:
     for shape in sizes.layers:
         targets = (Target("int8", setting.baseline, 1.85, "H100"),) if shape == GPU_TARGET else ()
         yield Case(str(shape), functools.partial(_gemm_contenders, setting, shape), "kernel", targets)
+
+
+def every_tile(setting: Setting, sizes: Sizes) -> Iterator[Case]:
+    for shape in sizes.layers:
+        yield Case(str(shape), functools.partial(_gemm_contenders, setting, shape, True), "kernel")
 
 
 def _rotated(x: Tensor) -> Tensor:

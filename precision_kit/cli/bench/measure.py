@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from precision_kit.cli.bench.case import Case, Contender, Trial
-from precision_kit.cli.bench.checks import NotInt8, WrongResult
+from precision_kit.cli.bench.checks import Missing, NotInt8, WrongResult
 from precision_kit.cli.bench.clocks import Clock
 
 Record = dict[str, Any]
@@ -27,7 +27,7 @@ def _status_of(error: Exception, library: str | None) -> str:
     phrases = "out of memory", "ALLOC_FAILED", "can't allocate memory"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases):
         return "out of memory"
-    return {WrongResult: "wrong result", NotInt8: "not int8"}.get(type(error), "failed")
+    return {WrongResult: "wrong result", NotInt8: "not int8", Missing: "missing"}.get(type(error), "failed")
 
 
 @contextlib.contextmanager
@@ -104,6 +104,8 @@ def _run(case: Case, records: dict[str, Record], clock: Clock, rounds: int, skip
                 record["peak_bytes"] = clock.peak_bytes(trial)
             if contender.moved_bytes:
                 record["moved_bytes"] = contender.moved_bytes
+            if trial.size_bytes:
+                record["size_bytes"] = trial.size_bytes
             trials[contender.name], record["status"] = trial, "ok"
         if not clock.is_alive():
             return
@@ -146,8 +148,8 @@ def measure(case: Case, clock: Clock, rounds: int, skip: Collection[str] = ()) -
 
 
 def has_failed(result: Record) -> bool:
-    """Whether anything but a peer went wrong. A case whose baseline does not fit in memory has not."""
+    """Whether anything but a peer went wrong. A case that is missing or too large has not."""
     records = result["contenders"]
-    if any(record["status"] not in ("ok", "out of memory") for record in (result, *records[:1])):
+    if any(record["status"] not in ("ok", "out of memory", "missing") for record in (result, *records[:1])):
         return True
     return any(r["library"] == "precision_kit" and r["status"] not in ("ok", "not run") for r in records)

@@ -13,17 +13,23 @@ from precision_kit.cli.bench.checks import compare
 from precision_kit.cli.bench.layer_suites import take_gradients
 from precision_kit.cli.bench.sizes import CPU_STACK, GPU_STACK, Sizes, Stack
 from precision_kit.clipping import clip_grad_norm_
-from precision_kit.optim import AmpOptimizer
+from precision_kit.optim import AmpOptimizer, CompactAdamW
 
 _MAX_NORM = 1.0
+_UNDER_THE_LIMIT = 1e-5  # Gradients of this size need no clipping.
 _LIMIT = 0.02  # On a CPU, torch's own norm of a large tensor is up to 1% off.
+_CODED_LIMIT = 0.05  # Moments in 8 bits are rounded at each step.
 
 
 class _Gradients:
-    """The same gradients for every step, so that none decays, with a norm that needs clipping."""
+    """The same gradients for every step, so that none decays. At a `size` of 1 they need clipping."""
 
-    def __init__(self, setting: Setting, stack: Stack, dtype: torch.dtype = torch.float32) -> None:
-        self.values = [torch.randn(shape, device=setting.device, dtype=dtype) for shape in stack.shapes]
+    def __init__(
+        self, setting: Setting, stack: Stack, dtype: torch.dtype = torch.float32, size: float = 1.0
+    ) -> None:
+        self.values = [
+            torch.randn(shape, device=setting.device, dtype=dtype) * size for shape in stack.shapes
+        ]
         self.norm = torch.stack([value.double().square().sum() for value in self.values]).sum().sqrt().item()
 
     def new_parameters(self) -> list[Tensor]:
@@ -35,12 +41,19 @@ class _Gradients:
         return torch.stack([param.flatten().dot(value.flatten()) for param, value in pairs]).sum()
 
     def clipped(self) -> Iterator[Tensor]:
-        return (value.float() * (_MAX_NORM / self.norm) for value in self.values)
+        return (value.float() * min(_MAX_NORM / self.norm, 1.0) for value in self.values)
 
 
-def _step_trial(gradients: _Gradients, recipe: Callable[[Any], tuple[Any, Any]]) -> Trial:
+def _first_moments(adamw: torch.optim.Optimizer) -> list[Tensor]:
+    state = adamw.adamw_state_dict() if isinstance(adamw, CompactAdamW) else adamw.state_dict()
+    return [state["state"][index]["exp_avg"] for index in state["param_groups"][0]["params"]]
+
+
+def _step_trial(
+    gradients: _Gradients, recipe: Callable[[Any], tuple[Any, Any]], compact: bool = False
+) -> Trial:
     params, steps = gradients.new_parameters(), 0
-    adamw = torch.optim.AdamW(params, fused=True)
+    adamw = CompactAdamW(params) if compact else torch.optim.AdamW(params, fused=True)
     backward, step = recipe(adamw)
 
     def prepare() -> None:
@@ -57,8 +70,8 @@ def _step_trial(gradients: _Gradients, recipe: Callable[[Any], tuple[Any, Any]])
         )
         weights = (-distance * grad / (grad.abs() + options["eps"]) for grad in gradients.clipped())
         moments = ((1 - options["betas"][0] ** steps) * grad for grad in gradients.clipped())
-        error, updated = compare(params, weights, _LIMIT), adamw.param_groups[0]["params"]
-        return max(error, compare((adamw.state[param]["exp_avg"] for param in updated), moments, _LIMIT))
+        limit = _CODED_LIMIT if compact else _LIMIT
+        return max(compare(params, weights, limit), compare(_first_moments(adamw), moments, limit))
 
     return Trial(step, check, prepare)
 
@@ -117,6 +130,13 @@ def _half_step_contenders(setting: Setting, stack: Stack) -> list[Contender]:
     ]
 
 
+def _compact_contenders(setting: Setting, stack: Stack) -> list[Contender]:
+    """With no clip. torch's AdamW has bf16 moments and no masters here, which is its fastest form."""
+    gradients = _Gradients(setting, stack, torch.bfloat16, _UNDER_THE_LIMIT)
+    trial = functools.partial(_step_trial, gradients, lambda adamw: (Tensor.backward, adamw.step))
+    return [Contender("AdamW", trial, "torch"), Contender("CompactAdamW", lambda: trial(compact=True))]
+
+
 def _clip_trial(gradients: _Gradients, clip: Callable[[list[Tensor], float], Tensor]) -> Trial:
     params = gradients.new_parameters()
 
@@ -131,8 +151,8 @@ def _clip_trial(gradients: _Gradients, clip: Callable[[list[Tensor], float], Ten
     return Trial(lambda: clip(params, _MAX_NORM), check, prepare)
 
 
-def _clip_contenders(setting: Setting, stack: Stack) -> list[Contender]:
-    gradients = _Gradients(setting, stack)
+def _clip_contenders(setting: Setting, stack: Stack, size: float) -> list[Contender]:
+    gradients = _Gradients(setting, stack, size=size)
     return [
         Contender("torch", lambda: _clip_trial(gradients, nn.utils.clip_grad_norm_), "torch"),
         Contender("clip_grad_norm_", lambda: _clip_trial(gradients, clip_grad_norm_)),
@@ -148,5 +168,11 @@ def optimizer(setting: Setting, sizes: Sizes) -> Iterator[Case]:
     step = functools.partial(_step_contenders, setting, sizes.stack)
     yield Case(f"step, {size}", step, "kernel", targets.get(sizes.stack, ()), grad=True)
     half_step = functools.partial(_half_step_contenders, setting, sizes.stack)
-    yield Case(f"step with bf16 weights, {size}", half_step, "kernel", grad=True)
-    yield Case(f"clip, {size}", functools.partial(_clip_contenders, setting, sizes.stack), "kernel")
+    half_targets = (Target("AmpOptimizer", "master loop", 1.5, "CPU"),) if sizes.stack == CPU_STACK else ()
+    yield Case(f"step with bf16 weights, {size}", half_step, "kernel", half_targets, grad=True)
+    compact = functools.partial(_compact_contenders, setting, sizes.stack)
+    yield Case(f"bf16 weights with no masters, {size}", compact, "kernel", grad=True)
+    clip_targets = (Target("clip_grad_norm_", "torch", 1.0, "CPU"),) if sizes.stack == CPU_STACK else ()
+    for label, gradient_size in (("clip", 1.0), ("clip under the limit", _UNDER_THE_LIMIT)):
+        clip = functools.partial(_clip_contenders, setting, sizes.stack, gradient_size)
+        yield Case(f"{label}, {size}", clip, "kernel", clip_targets)

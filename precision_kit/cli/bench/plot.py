@@ -12,6 +12,7 @@ _COLORS = {
     "precision_kit": ["#0b57a4", "#3fa7e0"],
     "torchao": ["#d95f02", "#f2b134"],
     "bitsandbytes": ["#1b9e77"],
+    "onnxruntime": ["#7570b3"],
     "torch": ["#666666", "#aaaaaa"],
 }
 
@@ -44,7 +45,7 @@ def _draw(axes: Any, cases: list[Record]) -> None:
     axes.set_xlim(min(left, 0.45), max(right, 2.2))
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:.3g}x"))
     axes.grid(axis="x", linewidth=0.4)
-    axes.set_yticks(range(len(cases)), [case["case"] for case in cases])
+    axes.set_yticks(range(len(cases)), [case["case"] for case in cases], parse_math=False)
     axes.set_ylim(len(cases) - 0.5, -0.5)
     baselines = " or ".join(dict.fromkeys(case["contenders"][0]["name"] for case in cases))
     axes.set_title(f"{SUITES[cases[0]['suite']].title}, against {baselines}", loc="left", fontsize=10)

@@ -1,6 +1,7 @@
 """The ways to run a float model's Linear layers: as they are, and in each library's int8."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,6 +43,29 @@ class Recipe(NamedTuple):
             return trial
 
         return Contender(self.name + " compiled" * compiled, build, self.library, compiled)
+
+
+def graphed(contender: Contender) -> Contender:
+    """The contender as a CUDA graph, whose replay takes the host one launch."""
+
+    def build() -> Trial:
+        trial, graph, stream = contender.build(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):  # Nothing can be compiled or tuned during the capture.
+                trial.run()
+        with torch.cuda.graph(graph, stream=stream):
+            result = trial.run()
+
+        def run(
+            captured: Trial = trial,
+        ) -> object:  # The graph reads that trial's tensors, so they must stay.
+            graph.replay()
+            return result
+
+        return trial._replace(run=run)
+
+    return dataclasses.replace(contender, name=f"{contender.name} graphed", build=build)
 
 
 def compile_strictly(model: nn.Module, options: dict[str, Any] | None = None) -> Forward:

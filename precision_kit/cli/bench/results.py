@@ -16,8 +16,11 @@ from precision_kit._files import atomic_path
 from precision_kit._versions import installed_version
 from precision_kit.cli.bench.case import Setting
 from precision_kit.cli.bench.measure import Record
+from precision_kit.kernels.native import library
+from precision_kit.kernels.tiles import triton_release
 
 FORMAT, VERSION = "precision_kit.bench", 1
+_PACKAGES = "torchao", "bitsandbytes", "onnxruntime"
 
 
 def _cpu_name() -> str:
@@ -38,23 +41,38 @@ def _hardware(device: torch.device) -> Record:
 
 def new_results(setting: Setting, argv: Sequence[str]) -> Record:
     """Results that have no cases yet."""
+    backend = kernels.int8_backend_for(setting.device)
     return {
         "format": FORMAT,
         "version": VERSION,
         "command": shlex.join(["precision-kit", "bench", *argv]),
         "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "hardware": _hardware(setting.device),
-        "backend": kernels.int8_backend_for(setting.device),
+        "backend": backend,
+        **({"instruction_set": library.instruction_set()} if backend == "native" else {}),
         "versions": {
             "precision_kit": __version__,
             "Python": platform.python_version(),
             "torch": str(torch.__version__),
             **({"CUDA": torch.version.cuda} if setting.device.type == "cuda" else {}),
-            **{package: installed_version(package) for package in ("triton", "torchao", "bitsandbytes")},
+            "triton": triton_release(),
+            **{package: installed_version(package) for package in _PACKAGES},
         },
         "complete": False,
         "cases": [],
     }
+
+
+def continued(results: Record, path: Path) -> Record:
+    """New `results` with the cases of the run at `path`, if there is one."""
+    if not path.exists():
+        return results
+    earlier = load_results(path)
+    for key in ("hardware", "backend", "versions"):
+        ours, theirs = (x[key]["name"] if key == "hardware" else x[key] for x in (results, earlier))
+        if ours != theirs:
+            raise ValueError(f"{path} was measured with {theirs}, and this is {ours}: leave out --resume.")
+    return {**results, "cases": earlier["cases"]}
 
 
 def save_results(results: Record, path: Path) -> None:

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from precision_kit.cli.bench import block_suite, kernel_suites, layer_suites, optimizer_suite
+from precision_kit.cli.bench import (
+    block_suite,
+    experts_suite,
+    kernel_suites,
+    layer_suites,
+    model_suite,
+    optimizer_suite,
+)
 from precision_kit.cli.bench.case import Case, Setting
 from precision_kit.cli.bench.sizes import Sizes
 
@@ -11,6 +18,7 @@ from precision_kit.cli.bench.sizes import Sizes
 class Suite(NamedTuple):
     title: str
     cases: Callable[[Setting, Sizes], Iterator[Case]]
+    by_default: bool = True
 
 
 SUITES = {
@@ -20,5 +28,10 @@ SUITES = {
     "overhead": Suite("Python overhead of a layer call", layer_suites.overhead),
     "inference": Suite("Inference layer (tokens x in x out)", layer_suites.inference),
     "training": Suite("Training layer, forward and backward (tokens x in x out)", layer_suites.training),
+    "experts": Suite("Layer of experts", experts_suite.experts),
+    "decoding": Suite("Transformer block, decoding", block_suite.decoding),
+    "prefill": Suite("Transformer block, inference", block_suite.prefill),
     "block": Suite("Transformer block, training step", block_suite.block),
+    "tiles": Suite("Each GEMM kernel (tokens x in x out)", kernel_suites.every_tile, by_default=False),
+    "model": Suite("Whole model", model_suite.model, by_default=False),
 }

@@ -11,6 +11,8 @@ LEGEND = "Speed is relative to each case's first line: the median over the round
 def heading(results: Record) -> str:
     """The hardware and the versions, in two lines."""
     hardware, backend = results["hardware"], f"int8 backend: {results['backend']}"
+    if "instruction_set" in results:
+        backend += f" ({results['instruction_set']})"
     if hardware["kind"] == "CPU":
         where = (
             f"CPU figures, which say nothing about a GPU: {hardware['name']}, threads: {hardware['threads']}"
@@ -32,9 +34,11 @@ def _failure(record: Record) -> str:
 def _figures(record: Record) -> str:
     seconds = record["seconds"]["median"]
     time = f"{seconds * 1e3:9.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:9.1f} us"
-    columns = [time, f"{_ratio(record['speed']):>20}", f"error {record['error']:.2%}"]
+    columns = [time, f"{_ratio(record['speed']):>20}", f"error {record['error']:6.2%}"]
     if "moved_bytes" in record:
         columns.append(f"{record['moved_bytes'] / seconds / 1e9:7.1f} GB/s")
+    if "size_bytes" in record:
+        columns.append(f"size {record['size_bytes'] / 2**20:,.1f} MiB")
     if "peak_bytes" in record:
         columns.append(f"peak {record['peak_bytes'] / 2**20:,.1f} MiB")
     if 2 * record.get("host_bound_rounds", 0) > len(record["samples"]):
