@@ -37,6 +37,7 @@ nav:
   - choosing.md
   - Guides:
       - mixed-precision.md
+      - memory.md
       - int8.md
       - distributed.md
       - checkpoints.md
@@ -46,6 +47,7 @@ nav:
   - Topics:
       - int8-export.md
       - int8-experts.md
+      - int8-diffusion.md
       - int8-accuracy.md
       - performance.md
       - kernels.md
@@ -54,6 +56,8 @@ nav:
       - loop-helpers.md
       - int8-format.md
       - checkpoint-format.md
+      - compact-format.md
+      - contributing/kernels.md
   - Reference:
       - reference/index.md
       - reference/optim.md

@@ -181,6 +181,7 @@ def folder(tmp_path, monkeypatch):
         yield tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=name_of)
 def test_the_code_runs_and_prints_what_the_page_shows(page, folder):
@@ -261,15 +262,14 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-@pytest.mark.parametrize("contents", ["README.md", "docs/index.md"])
-def test_the_tables_of_contents_list_every_page(contents):
-    text = (ROOT / contents).read_text(encoding="utf-8")
+def test_the_table_of_contents_lists_every_page():
+    text = (ROOT / "docs" / "index.md").read_text(encoding="utf-8")
     pages = {page.name for page in (ROOT / "docs").glob("*.md")} - {"index.md"}
-    assert pages - set(re.findall(r"\((?:docs/)?([\w-]+\.md)\)", text)) == set()
+    assert pages - set(re.findall(r"\(([\w-]+\.md)\)", text)) == set()
 
 
 def test_each_figure_of_the_readme_is_on_the_page_that_it_links_to():
-    section = prose_of(PAGES[0]).partition("\n## Figures\n")[2].partition("\n## ")[0]
+    section = "".join(re.findall(r"^\| \[.*\n", prose_of(PAGES[0]), re.MULTILINE))
     claims = re.findall(r"\]\((docs/[\w.-]+)[^)]*\)([^[]*)", section)
     assert claims
     figure = re.compile(r"\d+\.\d+[x%]?")

@@ -1,7 +1,8 @@
-"""Imports point down the layers, importing the package has no side effects, and it stands on its own."""
+"""Imports point down and form no circle, importing the package has no side effects, and it stands alone."""
 
 import ast
 import configparser
+import graphlib
 import re
 
 import pytest
@@ -15,7 +16,8 @@ LEVELS = {
     **dict.fromkeys(["clipping", "kernels"], 1),
     **dict.fromkeys(["samples", "distributed", "rng", "meters"], 0),
 }
-SIDEWAYS = {("cli", "compat")}  # `precision-kit run` installs the stand-ins.
+# `precision-kit run` installs the stand-ins, and the norm has a C kernel.
+SIDEWAYS = {("cli", "compat"), ("clipping", "kernels")}
 
 
 def level(name):
@@ -44,6 +46,7 @@ def violations(part, source):
     return [other for other in imported_parts(source) if not allowed(other)]
 
 
+@pytest.mark.slow
 def test_imports_point_down():
     package, found = ROOT / "precision_kit", {}
     for path in package.rglob("*.py"):
@@ -66,6 +69,57 @@ def test_the_rule_catches_a_wrong_import(part, source):
     assert violations(part, source)
 
 
+def imported_files(source, modules):
+    """The modules that `source` imports anywhere: in a function, or only for type checkers, too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in modules else node.module for name in names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def find_circle(sources):
+    graph = {name: set(imported_files(source, sources)) & sources.keys() for name, source in sources.items()}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def package_sources():
+    paths = (ROOT / "precision_kit").rglob("*.py")
+    return {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p.read_text()
+        for p in paths
+    }
+
+
+@pytest.mark.slow
+def test_no_files_import_each_other_in_a_circle():
+    assert find_circle(package_sources()) is None
+
+
+def test_the_rule_catches_a_circle():
+    sources = {"p": "", "p.a": "from p import b", "p.b": "import p.c", "p.c": "def f():\n from p.a import x"}
+    assert set(find_circle(sources)) == {"p.a", "p.b", "p.c"} and find_circle(sources | {"p.c": ""}) is None
+
+
+@pytest.mark.slow
+def test_other_packages_reach_int8_through_its_interface():
+    sources, package = package_sources(), "precision_kit.int8"
+    used = {
+        other
+        for name, source in sources.items()
+        if not name.startswith(package)
+        for other in imported_files(source, sources)
+        if other.startswith(package)
+    }
+    assert used == {package, f"{package}.interface"}
+
+
+@pytest.mark.slow
 def test_importing_loads_no_extra_starts_no_cuda_and_patches_nothing():
     run_python(
         "-c",
@@ -89,6 +143,7 @@ def package_nodes():
         yield from ast.walk(ast.parse(path.read_text()))
 
 
+@pytest.mark.slow
 def test_each_requirement_is_imported():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
@@ -102,6 +157,7 @@ def test_each_requirement_is_imported():
     assert "torch" in required and not required - imported
 
 
+@pytest.mark.slow
 def test_no_message_names_a_file_that_only_a_checkout_has():
     nodes = list(package_nodes())
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}

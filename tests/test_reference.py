@@ -15,6 +15,7 @@ pytest.importorskip("lightning")
 
 import precision_kit as pk
 from precision_kit.amp.options import UsageError
+from precision_kit.int8.interface import Int8Layer
 from precision_kit.integrations import accelerate, lightning, transformers
 from tests.compat.isolation import stand_ins_removed_afterwards
 from tests.helpers import ROOT
@@ -73,8 +74,10 @@ def public_members(cls):
     """Our methods and properties. One that overrides another library's may rely on that one's docstring."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("precision_kit.")]
     theirs = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
+    # What the kinds of int8 layer offer to the rest of the package is not in the manual.
+    internal = set(dir(Int8Layer)) - {"prepare_for_eval"} if issubclass(cls, Int8Layer) else set()
     for base in ours:
-        for name, member in vars(base).items():
+        for name, member in ((n, m) for n, m in vars(base).items() if n not in internal):
             is_code = inspect.isfunction(member) or isinstance(member, property)
             if is_code and not name.startswith("_") and (member.__doc__ or name not in theirs):
                 yield name, member
