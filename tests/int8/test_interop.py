@@ -48,18 +48,19 @@ def test_the_list_has_every_private_name_of_theirs_that_we_use():
 
 
 @pytest.mark.slow
-def test_nothing_is_patched_before_the_first_inference_layer_and_then_two_things():
+def test_only_the_integration_and_the_first_inference_layer_patch_anything():
     script = """
 import torch, transformers, precision_kit as pk
 cls, hooks = transformers.PreTrainedModel, torch.nn.modules.module._global_module_registration_hooks
 before, count = dict(vars(cls)), len(hooks)
 changed = lambda: [name for name, value in before.items() if vars(cls)[name] is not value]
-import precision_kit.integrations.transformers
 layers = pk.Int8Linear(8, 8), pk.Int8Linear(8, 8)
 assert changed() == [] and len(hooks) == count
 for layer in layers:
     layer.prepare_for_eval()
 assert changed() == ["save_pretrained"] and len(hooks) == count + 1
+import precision_kit.integrations.transformers
+assert sorted(changed()) == ["from_pretrained", "save_pretrained"] and len(hooks) == count + 1
 """
     run_python("-c", script)
 

@@ -69,6 +69,9 @@ def test_files_and_folders(name):
     assert_gives(pk.load_int8(model.eval(), FOLDER / name)(IDS).logits, "mixtral")
     if name == "pretrained":
         assert_gives(type(model).from_pretrained(FOLDER / name)(IDS).logits, "mixtral")
+    elif name == "accelerate":  # It has no placeholders.
+        with pytest.raises(ValueError, match="call load_int8"):
+            type(model).from_pretrained(FOLDER / name)
 
 
 @needs_torch_2_14

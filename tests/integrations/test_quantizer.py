@@ -246,10 +246,25 @@ def test_a_plain_state_dict_beside_a_float_config_never_opens_with_random_weight
     save(model, tmp_path)
     with pytest.raises(RuntimeError, match=r"mismatched|conversion"):
         type(model).from_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
-        type(model).from_pretrained(tmp_path, quantization_config=Int8QuantizationConfig())
+    for options in ({"quantization_config": Int8QuantizationConfig()}, {"ignore_mismatched_sizes": True}):
+        with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
+            type(model).from_pretrained(tmp_path, **options)
     pk.load_int8(MODELS[name](), tmp_path).save_pretrained(tmp_path)
     assert_same(load_cleanly(type(model), tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore:The files hold no weights")
+@pytest.mark.parametrize("options", [{}, {"quantization_config": Int8QuantizationConfig()}])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "vit"])
+def test_nor_does_one_without_placeholders(tmp_path, name, file, options):
+    model = converted(MODELS[name](), include="*.1.*" if name != "mixtral" else "*.1.mlp.experts")
+    model.config.save_pretrained(tmp_path)
+    state = model.state_dict()
+    state = {key: value.clone() for key, value in state.items() if key + "_int8" not in state}
+    (torch.save if file.endswith(".bin") else save_file)(state, tmp_path / file)
+    with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
+        type(model).from_pretrained(tmp_path, **options)
 
 
 @pytest.mark.parametrize("variant", [None, "int8"])

@@ -1,8 +1,9 @@
-"""Everything that int8 layers change in the process. Nothing is changed until an inference layer appears.
+"""Everything that int8 layers change in the process. The first two changes wait for an inference layer.
 
 1. transformers' `save_pretrained` is wrapped, if it has been imported: see save_pretrained.py.
 2. One global hook watches peft's wrappers as they are built. peft trains through Parameters, so the hook
    gives float weights back to each inference layer whose weights peft means to train or to write to.
+3. Importing our transformers integration wraps `from_pretrained`: see from_pretrained.py.
 """
 
 import functools

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -30,10 +31,14 @@ from precision_kit.int8.interface import (
     checked_config,
     int8_layers,
     kind_of,
+    refuse_codes,
     stored_kind,
     to_float,
     to_int8,
+    wrap_from_pretrained,
 )
+
+wrap_from_pretrained(PreTrainedModel)
 
 FloatWeights = dict[str, tuple[Int8Layer, str]]  # By key, the layer and name of each weight to quantize.
 
@@ -141,7 +146,10 @@ class Int8Quantizer(HfQuantizer):
             convert_to_int8(model, **config._options())
         if self.pre_quantized:
             return
-        _refuse_codes(kwargs.get("checkpoint_files") or ())
+        for file in kwargs.get("checkpoint_files") or ():  # A placeholder must not reach `_Quantize`.
+            if str(file).endswith(".safetensors"):
+                with safe_open(file, "pt") as opened:
+                    refuse_codes(set(opened.keys()))
         for name, layer in int8_layers(model).items():
             weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer.matrix_names}
             if tied.isdisjoint(weights):
@@ -246,19 +254,6 @@ class Int8Quantizer(HfQuantizer):
             if layer.is_inference and dtype not in (None, model.config.dtype):
                 layer.int8_original_dtype = dtype
         return convert_to_float(model)
-
-
-def _refuse_codes(files: Iterable[str]) -> None:
-    """Layers whose codes were ignored would count as new, and get random weights."""
-    for file in (file for file in files if str(file).endswith(".safetensors")):
-        with safe_open(file, "pt") as opened:
-            keys = set(opened.keys())
-        if codes := sorted(k for k in keys if k.endswith("_int8") and f"{k[:-5]}_rotation" in keys):
-            raise ValueError(
-                f"The files hold int8 codes, such as {format_names(codes, 2)}, and the config does not say "
-                "so: build the model, and call load_int8(model, folder). Its save_pretrained then writes a "
-                "folder that opens here."
-            )
 
 
 def _names_in_model(stored: list[str], modules: Mapping[str, nn.Module], prefix: str) -> list[str]:
