@@ -60,7 +60,7 @@ for layer in layers:
     layer.prepare_for_eval()
 assert changed() == ["save_pretrained"] and len(hooks) == count + 1
 import precision_kit.integrations.transformers
-assert sorted(changed()) == ["from_pretrained", "save_pretrained"] and len(hooks) == count + 1
+assert sorted(changed()) == ["_finalize_model_loading", "save_pretrained"] and len(hooks) == count + 1
 """
     run_python("-c", script)
 

@@ -217,12 +217,12 @@ def test_files_and_configs_of_different_saves_are_an_error(floats, saved, tmp_pa
     shutil.copy(folder / "config.json", saved)
     with pytest.raises(ValueError, match="config does not say so"):
         cls.from_pretrained(saved, quantization_config=Int8QuantizationConfig(), ignore_mismatched_sizes=True)
-    with pytest.raises(RuntimeError, match="mismatched"):
+    with pytest.raises(ValueError, match="config does not say so"):
         cls.from_pretrained(saved)
     with pytest.raises(ValueError, match=r"holds model\.rotary_emb\.inv_freq.*config\.json"):
         pk.load_int8(MODELS["llama"](), saved)
     pk.save_int8(converted(MODELS["llama"]()), saved / "model.safetensors")
-    with pytest.raises(RuntimeError, match="mismatched"):
+    with pytest.raises(ValueError, match="config does not say so"):
         cls.from_pretrained(saved)
     save_file(
         converted(MODELS["llama"]()).model.layers.state_dict(prefix="model.layers."),
@@ -244,9 +244,7 @@ def test_a_plain_state_dict_beside_a_float_config_never_opens_with_random_weight
     model = converted(MODELS[name](), include="*.1.*" if name != "mixtral" else "*.1.mlp.experts")
     model.config.save_pretrained(tmp_path)
     save(model, tmp_path)
-    with pytest.raises(RuntimeError, match=r"mismatched|conversion"):
-        type(model).from_pretrained(tmp_path)
-    for options in ({"quantization_config": Int8QuantizationConfig()}, {"ignore_mismatched_sizes": True}):
+    for options in ({}, {"quantization_config": Int8QuantizationConfig()}, {"ignore_mismatched_sizes": True}):
         with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
             type(model).from_pretrained(tmp_path, **options)
     pk.load_int8(MODELS[name](), tmp_path).save_pretrained(tmp_path)
@@ -265,6 +263,34 @@ def test_nor_does_one_without_placeholders(tmp_path, name, file, options):
     (torch.save if file.endswith(".bin") else save_file)(state, tmp_path / file)
     with pytest.raises(ValueError, match=r"_int8.*call load_int8"):
         type(model).from_pretrained(tmp_path, **options)
+
+
+def test_nor_as_the_base_of_an_adapter(tmp_path):
+    base = converted(MODELS["llama"]())
+    base.config.save_pretrained(tmp_path / "base")
+    _with_accelerate(base, tmp_path / "base")
+    model = peft.get_peft_model(MODELS["llama"](), peft.LoraConfig(target_modules=["q_proj"]))
+    model.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with pytest.raises(ValueError, match="call load_int8"):
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", ignore_mismatched_sizes=True)
+
+
+def test_nor_beside_a_config_that_announces_only_other_layers(tmp_path):
+    converted(MODELS["llama"](), include="*.mlp.*").save_pretrained(tmp_path)
+    save_model(converted(MODELS["llama"]()), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"self_attn.*call load_int8"):
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization_config": Int8QuantizationConfig()}])
+def test_comfys_codes_do_not_pass_for_floats(tmp_path, options):
+    model = converted(MODELS["llama"](), config=pk.Int8Config(rotate=False))
+    model.config.save_pretrained(tmp_path)
+    pk.save_int8(model, tmp_path / "model.safetensors", format="comfy")
+    with pytest.raises(ValueError, match=r"comfy_quant.*call load_int8"):
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert_same(pk.load_int8(MODELS["llama"](), tmp_path), model)
 
 
 @pytest.mark.parametrize("variant", [None, "int8"])

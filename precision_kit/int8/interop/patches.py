@@ -3,7 +3,7 @@
 1. transformers' `save_pretrained` is wrapped, if it has been imported: see save_pretrained.py.
 2. One global hook watches peft's wrappers as they are built. peft trains through Parameters, so the hook
    gives float weights back to each inference layer whose weights peft means to train or to write to.
-3. Importing our transformers integration wraps `from_pretrained`: see from_pretrained.py.
+3. Importing our transformers integration wraps a stage of `from_pretrained`: see from_pretrained.py.
 """
 
 import functools
@@ -23,9 +23,9 @@ from precision_kit.int8.layers.storage import before_inference
 # The private names of other libraries that int8/ and the quantizer rely on. Each has a test.
 PRIVATE_NAMES = {
     "transformers": (
-        "_apply_gate", "_apply_post_expert_norm", "_get_dtype_plan", "_hf_peft_config_loaded",
-        "_is_hf_initialized", "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save",
-        "_upload_modified_files",
+        "_apply_gate", "_apply_post_expert_norm", "_finalize_model_loading", "_get_dtype_plan",
+        "_hf_peft_config_loaded", "_is_hf_initialized", "_keys_to_ignore_on_load_unexpected",
+        "_keys_to_ignore_on_save", "_upload_modified_files",
     ),
     "accelerate": ("_hf_hook",),
     "diffusers": ("_diffusers_hook",),

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
@@ -31,7 +30,6 @@ from precision_kit.int8.interface import (
     checked_config,
     int8_layers,
     kind_of,
-    refuse_codes,
     stored_kind,
     to_float,
     to_int8,
@@ -146,10 +144,6 @@ class Int8Quantizer(HfQuantizer):
             convert_to_int8(model, **config._options())
         if self.pre_quantized:
             return
-        for file in kwargs.get("checkpoint_files") or ():  # A placeholder must not reach `_Quantize`.
-            if str(file).endswith(".safetensors"):
-                with safe_open(file, "pt") as opened:
-                    refuse_codes(set(opened.keys()))
         for name, layer in int8_layers(model).items():
             weights = {f"{name}.{matrix}": (layer, matrix) for matrix in layer.matrix_names}
             if tied.isdisjoint(weights):
