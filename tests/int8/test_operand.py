@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -259,3 +260,48 @@ def test_a_compiled_float_product_is_told():
     pk.convert_to_int8(model)
     with pytest.warns(pk.PrecisionKitWarning, match="mul"):
         assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
+
+
+def compiled_parent(use, inference, **options):
+    warnings.simplefilter("ignore", pk.PrecisionKitWarning)  # Of uses in float.
+    model = Parent(use)
+    pk.convert_to_int8(model)
+    torch._dynamo.reset()
+    model = pk.convert_int8_model_to_inference_mode(model) if inference else model
+    return model, torch.compile(model, backend="aot_eager", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inference", [False, True])
+def test_methods_that_torch_writes_in_python_compile(inference):
+    def use(x, fc):
+        first, second = (F.linear(x, part) for part in fc.weight.split(12))
+        copy = fc.weight[torch.arange(5)]
+        copy *= 2  # It is no view, so it may be written to.
+        norms = fc.weight.unflatten(0, (2, 12)).norm(dim=2)[0] + fc.weight.data.view(-1).norm()
+        return first * second * norms + copy[:, :12]
+
+    (model, compiled), x = compiled_parent(use, inference, fullgraph=True), torch.randn(5, 70)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.data.clamp_(-0.01, 0.01),
+        lambda w: w.detach().mul_(2),
+        lambda w: w.T[:20].mul_(2),
+        lambda w: w.flatten().unbind()[0].add_(1),
+        lambda w: torch.mul(w, 3, out=w),
+        lambda w: F.relu(w, inplace=True),
+        lambda w: F.embedding(torch.arange(2), w, max_norm=0.1),
+    ],
+)
+def test_a_compiled_write_to_an_inference_weight_is_refused(write):
+    def use(x, fc):
+        write(fc.weight)
+        return fc(x)
+
+    with pytest.raises(RuntimeError, match="read-only"):
+        compiled_parent(use, True)[1](torch.randn(5, 70))

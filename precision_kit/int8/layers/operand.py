@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from precision_kit import kernels
 from precision_kit._torch_private import map_tensors, run_while_tracing, without_subclass_overrides
 from precision_kit._warnings import warn_caller
+from precision_kit.int8.layers.calls import function_name, is_in_place, is_view, trace_python_methods, written
 from precision_kit.int8.layers.scope import LentParameter, Loan, is_plain, last_through_recomputation, scope
-from precision_kit.int8.layers.weight_view import METADATA, WeightView, function_name, read_only_error
+from precision_kit.int8.layers.weight_view import METADATA, WeightView, read_only_error
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "__matmul__", "__rmatmul__")
 _VIEWS = ("T", "mT", "t", "transpose", "__getitem__", "chunk", "split")
@@ -39,6 +40,7 @@ class _Part(NamedTuple):
     total: int
     transposed: bool
     coded: bool  # Whether its values are an inference layer's own, so that the codes can stand for them.
+    matrix: bool = True  # False for any other view of such values, which is followed only to refuse writes.
 
 
 class Operand(Tensor):
@@ -57,6 +59,9 @@ class Operand(Tensor):
         elif (name in _VIEWS or name in _CASTS) and args and _is_matrix(args[0]):
             result = (_view if name in _VIEWS else _cast)(args[0], func, name, args[1:], kwargs)
         return _in_float(func, name, args, kwargs) if result is None else result
+
+
+trace_python_methods(Operand)
 
 
 class _LazyOperand(Operand, WeightView):
@@ -142,7 +147,7 @@ def _operand(part: _Part, values: Tensor) -> Tensor:
 
 def _is_matrix(value: Any, transposed: bool | None = None) -> bool:
     """Whether this is an operand with two dimensions, and so no convolution's weight and no stack."""
-    is_matrix = isinstance(value, Operand) and len(value._plain.shape) == 2
+    is_matrix = isinstance(value, Operand) and value._part.matrix and len(value._plain.shape) == 2
     return is_matrix and transposed in (None, value._part.transposed)
 
 
@@ -232,11 +237,7 @@ def _cast(operand: Operand, func: Callable[..., Any], name: str, args: Any, kwar
         return operand
     if not isinstance(result, Tensor) or result.dtype not in kernels.FLOAT_DTYPES or result.is_meta:
         return result
-    return _operand(_Part(*part[:-1], False), result)
-
-
-def _writes(name: str) -> bool:
-    return name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return _operand(_Part(*part[:-2], False), result)
 
 
 def _in_float(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -246,15 +247,23 @@ def _in_float(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         operands.append(operand)
         return operand._plain
 
-    if isinstance(first, Operand) and first._part.coded and _writes(name):
-        return _rescale(first, name, args, kwargs)
+    if isinstance(target := written(name, args, kwargs), Operand) and target._part.coded:
+        return _rescale(target, name, args, kwargs)
     plain_args, kwargs = map_tensors(Operand, unwrapped, (args, kwargs))
     result = func(*plain_args, **kwargs)
-    if isinstance(first, Operand) and _writes(name) and result is not None:
+    if isinstance(first, Operand) and is_in_place(name) and result is not None:
         return first
     if _may_lead_to_product(name, args, result):
-        for operand in operands:
-            _warn_of_float_use(getattr(operand._part.layer, "_layer_name", ""), operand._part.name, name)
+        for part in [operand._part for operand in operands if operand._part.matrix]:
+            _warn_of_float_use(getattr(part.layer, "_layer_name", ""), part.name, name)
+    if isinstance(first, Operand) and first._part.coded and not isinstance(first._plain, WeightView):
+        # The compiler has made these values, and no `WeightView` guards their views.
+        view, values = _Part(*first._part[:-1], False), first._plain
+
+        def guarded(tensor: Tensor) -> Tensor:
+            return _operand(view, tensor.detach()) if is_view(name, tensor, values) else tensor
+
+        return map_tensors(Tensor, guarded, result)
     return result
 
 
@@ -263,16 +272,16 @@ def _may_lead_to_product(name: str, args: Any, result: Any) -> bool:
     if name in _CASTS:  # Not `x.to(weight)`, nor accelerate's move of an offloaded weight to "meta".
         return of_weight and isinstance(result, Tensor) and not result.is_meta
     only_looks = name in _LEAD_TO_NO_PRODUCT or name.startswith("new_") or name.endswith("_like")
-    if only_looks or (of_weight and _writes(name)):
+    if only_looks or (of_weight and is_in_place(name)):
         return False
     return isinstance(result, (Tensor, tuple, list)) or name == "data_ptr"
 
 
 def _rescale(operand: Operand, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Multiply an inference weight by a positive number, as RWKV does. Any other write is refused."""
-    part, factor = operand._part, args[-1]
+    part, factor = operand._part, args[-1] if args else None
     positive = isinstance(factor, (int, float)) and 0 < factor < math.inf
-    if name not in ("mul_", "div_") or kwargs or not positive:
+    if name not in ("mul_", "div_") or kwargs or not positive or not part.matrix:
         raise read_only_error(f"{part.layer._layer_name}.{part.name}")
     scale = part.layer._codes(part.name)[1]
     getattr(scale[part.start : part.stop] if _is_matrix(operand) else scale, name)(factor)

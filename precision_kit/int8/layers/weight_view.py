@@ -11,10 +11,10 @@ from torch import Tensor
 from precision_kit._torch_private import (
     make_wrapper_subclass,
     map_tensors,
-    run_while_tracing,
     version_of,
     without_subclass_overrides,
 )
+from precision_kit.int8.layers.calls import function_name
 
 METADATA = frozenset({
     "__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "grad", "grad_fn",
@@ -30,18 +30,6 @@ def read_only_error(label: str) -> RuntimeError:
         "convert_to_float(model) before changing it, sharding it or merging adapters into it, or leave the "
         "layer out with convert_to_int8(model, exclude=...)."
     )
-
-
-@run_while_tracing
-def function_name(func: Any) -> str:
-    """The name of the function, method or property that `__torch_function__` was given."""
-    name = getattr(func, "__name__", "")
-    if name == "__get__":
-        return func.__self__.__name__
-    # Another library's function must not pass for the one of torch's that it is named after.
-    home = getattr(func, "__module__", None) or "torch"
-    is_torchs = home.partition(".")[0] in ("torch", "_operator") and not home.startswith("torch._ops")
-    return name if is_torchs else f"{home}.{name}"
 
 
 class WeightView(Tensor):
