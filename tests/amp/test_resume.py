@@ -191,3 +191,28 @@ def test_weights_loaded_after_load_checkpoint_stand(tmp_path):
     model.weight.data.fill_(3)
     optimizer.step()
     assert model.weight.item() == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_compact_adamw_resumes_bit_for_bit(level, dtype, tmp_path):
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(256, 64)
+        options = {"opt_level": level, "cast_model_type": dtype, "loss_scale": 1.0, "verbosity": 0}
+        return amp.initialize(model, pk.CompactAdamW(model.parameters(), lr=1e-5), **options)
+
+    def go(model, optimizer):
+        for _ in range(5):
+            with amp.scale_loss(model(torch.ones(4, 256)).sum(), optimizer) as loss:
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict(), optimizer.state_dict()["state"], list(amp.master_params(optimizer))
+
+    go(*(first := start()))
+    pk.save_checkpoint(tmp_path / "run.pt", model=first[0], optimizer=first[1])
+    expected, (model, optimizer) = go(*first), start()
+    pk.load_checkpoint(tmp_path / "run.pt", model=model, optimizer=optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(go(model, optimizer), expected, rtol=0, atol=0)

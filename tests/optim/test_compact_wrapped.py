@@ -215,6 +215,16 @@ def test_a_checkpoint_carries_a_run_from_one_optimizer_to_another(old, new, tmp_
         assert_identical(snapshot(other, resumed), snapshot(model, go(model, optimizer, range(20, 30))))
 
 
+@every_dtype
+@pytest.mark.parametrize("saved", [torch.float16, torch.bfloat16], ids=str)
+def test_a_resume_in_another_dtype_keeps_the_low_bits(saved, dtype, tmp_path):
+    model, other = weights(saved), weights(dtype)
+    optimizer, resumed = train(pk.CompactAdamW(model, 1e-5), range(20)), pk.CompactAdamW(other)
+    pk.save_checkpoint(tmp_path / "run.pt", model=model, optimizer=optimizer)
+    pk.load_checkpoint(tmp_path / "run.pt", model=other, optimizer=resumed)
+    assert drift(masters(other, resumed), masters(model, optimizer), weights(saved)) < 0.01
+
+
 @pytest.mark.parametrize("kind", ["compact", "compact, wrapped"])
 def test_state_dicts_carry_a_run_from_masters_and_back(kind):
     (first, a), (second, b), (third, c), exact = (

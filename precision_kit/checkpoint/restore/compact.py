@@ -1,7 +1,7 @@
 """Resuming a run of AdamW with CompactAdamW, and the other way round, one parameter at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,38 +37,59 @@ def settings_for(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Mapping[s
     return {**ADAMW_OPTIONS, **{key: value for key, value in saved.items() if key != VERSION_KEY}}
 
 
-def to_compact(
-    entry: entries.Entry, param: Tensor, group: Mapping[str, Any], best: Saved | None
-) -> entries.Entry:
-    """`best` is the saved weight at the best precision that the file has."""
-    entries.check_entry(entry, param.shape, "a parameter")
-    if best is not None and best.dtype == torch.float32 and best.shape == param.shape:
-        entry = {**entry, "master": copy_like(param, best)}
-    settings = settings_of(group)
-    return entries.fitted(entry, param, floor_for(settings.beta2, settings.eps))
+class SavedWeight(NamedTuple):
+    """What a file has of one parameter, beside its entry."""
+
+    value: Saved | None  # The model's. `amp` widens a half one to fp32, which adds no precision.
+    master: Saved | None
+    dtype: torch.dtype | None  # That of the parameter which the optimizer held.
 
 
-class LowBits:
-    """What a saved CompactAdamW knows of its weights beyond their dtype, until those have been loaded."""
+def _low_bits(entry: entries.Entry) -> entries.Entry:
+    return {key: entry[key] for key in entry.keys() & {"residual", "master"}}
+
+
+def _precise(low: entries.Entry, param: Tensor, saved: SavedWeight) -> Tensor:
+    weight = param.detach() if saved.value is None else copy_like(param, saved.value)
+    return entries.master_of(low, weight.to(saved.dtype))
+
+
+class Conversions:
+    """Converts entries, and keeps the low bits that are for a parameter itself until that has been loaded."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[Tensor, torch.dtype, entries.Entry]] = []
+        self._kept: list[tuple[entries.Entry, Tensor, SavedWeight]] = []
 
-    def to_adamw(self, entry: entries.Entry, param: Tensor, dtype: torch.dtype | None) -> entries.Entry:
-        """AdamW's entry for `param`, which is a weight or a master. The saved weight had `dtype`."""
+    def _as_saved(self, entry: entries.Entry, param: Tensor, saved: SavedWeight) -> entries.Entry:
+        """A CompactAdamW's entry for a half weight, placed like `param`, which is a weight or a master."""
+        entry = entries.fitted(entry, param.detach().to(saved.dtype), 0)
+        if param.dtype != saved.dtype and weight_of(param).dtype in (saved.dtype, param.dtype):
+            self._kept.append((_low_bits(entry), param, saved))
+        return entry
+
+    def to_compact(
+        self, entry: entries.Entry, param: Tensor, group: Mapping[str, Any], saved: SavedWeight
+    ) -> entries.Entry:
         entries.check_entry(entry, param.shape, "a parameter")
-        if dtype in HALF_DTYPES:
-            entry = entries.fitted(entry, param.detach().to(dtype), 0)
-            if param.dtype == torch.float32 and weight_of(param).dtype in (dtype, torch.float32):
-                self._kept.append(
-                    (param, dtype, {k: entry[k] for k in entry.keys() & {"residual", "master"}})
-                )
-        else:
-            entry = entries.fitted(entry, param, 0)
-        return entries.as_adamw(entry, param)
+        best = saved.value if saved.master is None else saved.master
+        if _low_bits(entry):
+            if saved.dtype in HALF_DTYPES and saved.dtype != param.dtype:
+                low = _low_bits(self._as_saved(entry, param, saved))
+                if param.dtype in HALF_DTYPES and saved.value is not None:
+                    entry = {**entry, "master": _precise(low, param, saved)}
+        elif best is not None and best.dtype == torch.float32 and best.shape == param.shape:
+            entry = {**entry, "master": copy_like(param, best)}
+        settings = settings_of(group)
+        return entries.fitted(entry, param, floor_for(settings.beta2, settings.eps))
 
-    def apply(self) -> None:
-        """Add them to the fp32 masters and fp32 weights, which hold the saved half weights by now."""
-        for param, dtype, low in self._kept:
-            copy_([param], [entries.master_of(low, param.detach().to(dtype))])
+    def to_adamw(self, entry: entries.Entry, param: Tensor, saved: SavedWeight) -> entries.Entry:
+        entries.check_entry(entry, param.shape, "a parameter")
+        half = saved.dtype in HALF_DTYPES
+        fitted = self._as_saved(entry, param, saved) if half else entries.fitted(entry, param, 0)
+        return entries.as_adamw(fitted, param)
+
+    def add_low_bits(self) -> None:
+        """Give them to the masters, and to the weights of another dtype, once those have been loaded."""
+        for low, param, saved in self._kept:
+            copy_([param], [_precise(low, param, saved)])
         self._kept.clear()

@@ -123,7 +123,8 @@ class OptimizerPlan:
             contents = dataclasses.replace(contents, optimizer=state, parameter_names=listed_names(state))
         self._optimizer, self._saved, self._notes = optimizer, contents.optimizer, contents.notes
         preload(self._saved, self._params)
-        self._masters, self._weights, self._low_bits = contents.masters, weights.weights, compact.LowBits()
+        self._masters, self._weights = contents.masters, weights.weights
+        self._conversions = compact.Conversions()
         self.groups: list[int | None] = list(range(len(optimizer.param_groups)))
         self.used_scalers = False
         self._amp = self._amp_entry(contents)
@@ -271,13 +272,15 @@ class OptimizerPlan:
     ) -> dict[str, Any]:
         """The entry as the live optimizer needs it, if that or the saved one is a `CompactAdamW`."""
         weight, theirs = weight_of(param), self._saved_groups[key]
+        saved = compact.SavedWeight(
+            self._weights.get(id(weight)), self._masters.get(key), self._dtypes[weight]
+        )
         if is_compact(group):
-            best = self._masters.get(key, self._weights.get(id(weight)))
-            return compact.to_compact(entry, param, {**group, **theirs}, best)
+            return self._conversions.to_compact(entry, param, {**group, **theirs}, saved)
         if not is_compact(theirs):
             return entry
-        dtype, self._dtypes[weight] = self._dtypes[weight], torch.float32  # That of the decoded moments.
-        return self._low_bits.to_adamw(entry, param, dtype)
+        self._dtypes[weight] = torch.float32  # That of the decoded moments.
+        return self._conversions.to_adamw(entry, param, saved)
 
     def _state_dict(self) -> dict[str, Any]:
         saved = self._saved
@@ -327,6 +330,6 @@ class OptimizerPlan:
 
         When it loads, it takes note of the model's weights and BatchNorm statistics. This copies nothing.
         """
-        self._low_bits.apply()
+        self._conversions.add_low_bits()
         if self._amp is not None:
             _load(self._optimizer, self._optimizer.state_dict())

@@ -80,6 +80,8 @@ def check_entry(entry: Mapping[str, Any], shape: torch.Size, label: str) -> None
     """Raise unless the entry is ours or AdamW's, for a weight of this shape."""
     coded = "blocks" in entry
     wanted = layout(shape, low_name(coded) in entry, coded)
+    if "master" in entry:  # Beside codes, it is one that a wrapper kept.
+        wanted = wanted | {"master": (tuple(shape), torch.float32)}
     if set(entry) != set(wanted):
         raise ValueError(
             f"The state of {label} has {sorted(entry)}, so it is neither CompactAdamW's nor that of AdamW "
