@@ -99,6 +99,10 @@ class AmpOptimizers:
         self.used_dtypes: set[torch.dtype] = set()
         self._reported: dict[int, int] = {}  # By the id of a member: its count of steps when a run ended.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        follows = state.pop("_fp16_by_default", False)  # The first pickles lack the other three.
+        vars(self).update({"_follows": follows, "used_dtypes": set(), "_reported": {}} | state)
+
     def follow(self, *parts: object) -> None:
         """Unless the user has chosen `dtype`, choose it for these models and optimizers too."""
         for part in parts if self._follows else ():

@@ -84,12 +84,13 @@ class AmpPrecision(Precision):
         >>> lightning.Trainer(plugins=[plugin], gradient_clip_val=1.0).fit(module, loader)  # doctest: +SKIP
     """
 
+    _module: LightningModule | None = None
+    _averages: WideAverages | None = None
+    _clip_in_step = _has_gradients = False
+    _device_type = "cpu"
+
     def __init__(self, **amp: Any) -> None:
         self._amp = AmpOptimizers(amp)
-        self._device_type = "cpu"
-        self._module: LightningModule | None = None
-        self._averages: WideAverages | None = None
-        self._clip_in_step = self._has_gradients = False
 
     @property
     def precision(self) -> Any:  # type: ignore[override]

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch.utils.data import DataLoader
 
 import precision_kit as pk
 from precision_kit.integrations.lightning import AmpPrecision
+from tests.helpers import ROOT
 from tests.integrations import runs
 
 pytestmark = pytest.mark.filterwarnings("error::precision_kit.PrecisionKitWarning")
@@ -305,3 +307,11 @@ def test_an_optional_closure_is_passed_on_without_loss_scaling():
 def test_a_run_whose_every_step_was_skipped_says_so():
     with pytest.warns(pk.PrecisionKitWarning, match="All 2 steps.*loss itself was not finite"):
         make_trainer(AmpPrecision(), limit_val_batches=0).fit(Drift(torch.float32), [torch.nan] * 2)
+
+
+def test_a_plugin_that_release_0_1_pickled_trains_as_a_new_one():
+    modules = Llama(), Llama()
+    stored = pickle.loads((ROOT / "tests/data/lightning-f53458d.pickle").read_bytes())
+    for module, plugin in zip(modules, (stored, AmpPrecision(loss_scale=128)), strict=True):
+        make_trainer(plugin).fit(module)
+    torch.testing.assert_close(*(module.state_dict() for module in modules), rtol=0, atol=0)
