@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 
@@ -60,6 +61,21 @@ def test_state_dicts_and_checkpoints(load, inference):
     model = NewKindsModel()
     pk.convert_to_int8(model, convolutions=True)
     load(pk.convert_int8_model_to_inference_mode(model) if inference else model)
+    assert_gives(model(SIGNAL), "inference")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("reader", ["torch's", "ours"])
+def test_a_distributed_checkpoint_without_placeholders(tmp_path, reader):
+    dcp.save({"model": torch.load(FOLDER / "state_dict.pt")}, checkpoint_id=tmp_path)
+    model = NewKindsModel()
+    pk.convert_to_int8(model, convolutions=True)
+    pk.convert_int8_model_to_inference_mode(model, calibrate=lambda model: model(SIGNAL * 2))
+    if reader == "ours":
+        pk.load_checkpoint(tmp_path, model=model, trusted=True)
+    else:
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load({"model": model}, checkpoint_id=tmp_path, planner=planner)
     assert_gives(model(SIGNAL), "inference")
 
 
