@@ -273,11 +273,15 @@ class Accumulation:
             else:
                 self.settle(table)
 
+    def refuse_inside_step(self) -> None:
+        """Raise if this thread is in a closure, whose gradients the step could not unscale."""
+        if self.scaler is not None and is_running(self.engine.members[0]):
+            raise ValueError(refusals.CLOSURE)
+
     @contextlib.contextmanager
     def own_pass(self, root: Any, partners: Sequence["Accumulation"] = ()) -> Iterator[None]:
         """Round a pass from the autograd node `root`, whose loss `partners` take gradients from too."""
-        if self.scaler is not None and is_running(self.engine.members[0]):
-            raise ValueError(refusals.CLOSURE)
+        self.refuse_inside_step()
         self._watch.release()
         table = self.engine.table()
         changed = self._catch_up(table, after_forward=True)

@@ -56,6 +56,7 @@ def scale(loss: Tensor, users: Sequence[Accumulation]) -> Tensor:
     if users[0].scaler is not None and users[0] in getattr(loss.grad_fn, "users", ()):
         raise ValueError(refusals.SCALED_TWICE)
     for user in users:
+        user.refuse_inside_step()  # On CUDA, the backward pass begins in another thread.
         user.engine.passes.close_failed()
     return _ScaledLoss.apply(loss if users[0].scaler is None else _widened(loss), users)
 

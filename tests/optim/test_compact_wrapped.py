@@ -5,12 +5,14 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.optim import AdamW
 from torch.utils.checkpoint import checkpoint
 
 import precision_kit as pk
 from precision_kit.cli.bench.clocks import CpuClock
 from precision_kit.kernels import adam
+from precision_kit.optim.compact import remainders
 from tests.helpers import count_host_reads, relative_error
 from tests.kernels.backends import every_dtype
 from tests.optim.test_compact import SHAPES, drift, gradient, snapshot, train, weights
@@ -121,6 +123,19 @@ def test_micro_batches_sum_as_in_fp32(device, dtype, nested):
     for weight in model:
         exact = sum(gradient(weight.shape, step).double() for step in range(64))
         assert relative_error(weight.grad, exact) <= 1.02 * relative_error(exact.to(dtype), exact)
+
+
+@halves
+def test_micro_batches_sum_under_cudas_autocast(dtype):
+    """Its rules differ from the CPU's, and fake tensors follow them with no GPU."""
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            grad = torch.empty(8, 8, dtype=dtype, device="cuda")
+            remainders.add_(grad, remainders.new_remainder(grad), grad, 64)
+        assert torch.is_autocast_enabled("cuda")
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 def peak_of(make, micro_batches):

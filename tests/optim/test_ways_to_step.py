@@ -1,6 +1,7 @@
 """Whatever moves the weights gets the same check, skip, scale update and report, or is refused by name."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -283,3 +284,16 @@ def test_a_pass_that_failed_midway_is_never_stepped_on(how):
     optimizer.backward(early + late)
     optimizer.step()
     assert (early.item(), late.item()) == (0, 0)
+
+
+def test_a_closure_is_refused_when_its_pass_runs_in_another_thread_as_on_cuda():
+    class Evaluating(torch.optim.SGD):
+        def evaluate_and_move(self, evaluate):
+            evaluate()
+            self.step()
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = pk.AmpOptimizer(Evaluating([weight], lr=1.0), loss_scale=128)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="closure"):
+        optimizer.evaluate_and_move(lambda: pool.submit(optimizer.scale(weight.sum()).backward).result())
+    assert weight.tolist() == [1, 1]

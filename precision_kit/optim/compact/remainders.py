@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from precision_kit._tensors import outside_autocast
+
 _OTHER_HALF = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}
 
 
@@ -11,6 +13,7 @@ def new_remainder(grad: Tensor) -> Tensor:
     return torch.zeros_like(grad, dtype=_OTHER_HALF[grad.dtype])
 
 
+@outside_autocast()  # CUDA's refuses to mix the two half dtypes.
 def add_(grad: Tensor, remainder: Tensor, new: Tensor, model_size: int) -> None:
     """Add to the total `grad * (1 + remainder)`, which has 19 bits, so that `grad` is that total, rounded.
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import copy_, is_capturing, local_shards, take_changes_
+from precision_kit._tensors import copy_, is_capturing, local_shards, take_changes_, to_device
 from precision_kit.optim.guards.marks import Stamps, all_zero
 from precision_kit.optim.masters.copies import collect_gradients
 from precision_kit.optim.table import Table
@@ -81,7 +81,8 @@ class GradientTwins:
                 whole.append(master)
             else:
                 rows.append((wide, narrow, shown))
-        verdicts = torch.stack([_compare(*row) for *_, row in unclear]).tolist() if unclear else []
+        compared = [to_device(_compare(*row), table.device) for *_, row in unclear]
+        verdicts = torch.stack(compared).tolist() if compared else []
         for (master, weight, row), (cleared, clashes) in zip(unclear, verdicts, strict=True):
             if cleared:
                 whole.append(master)
