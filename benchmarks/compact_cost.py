@@ -133,7 +133,7 @@ def speed(shapes, rounds):
             statistics.median(t[name] / unit(t) for t in times)
             for unit in (lambda _: 1e-3, lambda t: t[OURS])
         )
-        print(f"| {name} | {median:.0f} | {ratio:.2f} |")
+        print(f"| {name} | {median:.2f} | {ratio:.2f} |")
 
 
 def main():

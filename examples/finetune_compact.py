@@ -93,6 +93,9 @@ def main() -> None:
         return (weights + peak_of(lambda: train(model, wrap(make, model), range(2)))) / 1e6
 
     if not args.output.exists():
+        if DEVICE.type == "cuda":
+            peak_with(pk.CompactAdamW)  # The first run tunes kernels, which takes memory of its own.
+            gc.collect()
         for make in (torch.optim.AdamW, pk.CompactAdamW):
             print(f"Peak memory with {make.__name__}: {peak_with(make):.1f} MB")
             gc.collect()

@@ -1,6 +1,7 @@
 """Starting a process group, and queries that work with or without one."""
 
 import datetime
+import functools
 import io
 import os
 import pickle
@@ -174,13 +175,18 @@ def _gather_onto_own_devices(value: object, group: "dist.ProcessGroup | None") -
             if not isinstance(item, Tensor) or item.is_meta or is_dtensor(item):
                 return None
             own.setdefault(item.device.type, item.device)
-            tensors[id(item)] = item, item.detach().cpu()
+            if id(item) not in tensors:
+                tensors[id(item)] = item, item.detach().cpu()
             return id(item), item.device.type
 
     def unpack(data: bytes, sent: dict[int, Tensor]) -> Any:
+        @functools.cache  # A tensor that the value holds twice stays one.
+        def placed(number: int, kind: str) -> Tensor:
+            return sent[number].to(own.get(kind, kind))
+
         class Unpacker(pickle.Unpickler):
             def persistent_load(self, name: tuple[int, str]) -> Tensor:
-                return sent[name[0]].to(own.get(name[1], name[1]))
+                return placed(*name)
 
         return Unpacker(io.BytesIO(data)).load()
 

@@ -121,6 +121,8 @@ def test_a_tensor_inside_an_object_travels_on_the_cpu_and_arrives_here(device, m
     monkeypatch.setattr(pk.distributed, "get_world_size", lambda group=None: 2)
     monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
     value = types.SimpleNamespace(loss=torch.ones(2, device=device, requires_grad=True), count=torch.ones(1))
+    value.again = value.loss
     for received in pk.all_gather(value):
+        assert received.again is received.loss
         assert (received.loss.device, received.loss.requires_grad) == (device, False)
         assert received.loss.tolist() == [1, 1] and received.count.is_cpu

@@ -160,6 +160,8 @@ def test_cublaslt_holds_only_a_chunk_of_its_sums(device, monkeypatch):
     arguments = (*oracle.operands(600, 9, 64, device), torch.float16)
     exact_here = device.type == "cuda" or onednn.is_exact()
     monkeypatch.setattr(cublas, "_CHUNK", 256 * 9)
+    if device.type == "cuda":  # There the chunk grows with the card's memory.
+        monkeypatch.setattr(cublas, "_sums_at_once", lambda device: cublas._CHUNK)
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: sizes.append(len(a)) or int_mm(a, b))
     assert torch.equal(kernels.matmul(*arguments, "cublas").cpu(), oracle.product(*arguments))
     assert sizes == ([256, 256, 88] if exact_here else [])
