@@ -4,14 +4,11 @@ import functools
 import itertools
 import random
 
-import numpy as np
 import pytest
 import torch
 
 import precision_kit as pk
 from precision_kit.kernels import compact, compact_codes, compact_rows
-from precision_kit.kernels.tiles import triton_version
-from tests.helpers import run_python
 from tests.kernels.backends import DTYPES, INTERPRETED, every_dtype
 from tests.kernels.test_native import isa  # noqa: F401
 
@@ -97,18 +94,6 @@ def test_the_c_kernel_has_the_references_bits(isa):  # noqa: F811
         widths = draw.sample([64, 65, 127, 255, 256, 257, 320, 512, 1031], 3)
         shapes = [*((4096 // width + draw.randrange(1, 4), width) for width in widths), (2, 9, 300), (37,)]
         assert_same(*(run(shapes, dtype, grad_dtype, "cpu", backend) for backend in ("native", "reference")))
-
-
-@pytest.mark.slow
-def test_in_a_new_process():
-    pytest.importorskip("triton")
-    if triton_version() < (3, 7) and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("before Triton 3.7, the interpreter cannot run a loop with NumPy 2.4 or later")
-    options = "-q", "-k", "interpreter", "-p", "no:cacheprovider"
-    result = run_python(
-        "-m", "pytest", *options, __file__, env={"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
-    )
-    assert "skipped" not in result.stdout
 
 
 @every_dtype

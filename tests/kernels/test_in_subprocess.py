@@ -15,6 +15,8 @@ from tests.helpers import run_python
         "kernels/test_tiles.py kernels/test_large.py kernels/test_first_use.py kernels/test_norms.py",
         "int8/test_functional.py cli/test_doctor.py",
         "int8/test_plans.py int8/test_experts.py int8/test_grouped_mm.py",
+        "kernels/test_compact.py",
+        "optim/test_triton_adam.py",
     ],
 )
 def test_triton_kernels(files):

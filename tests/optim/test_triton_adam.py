@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,8 +11,6 @@ from torch.optim import Adam, AdamW
 import precision_kit as pk
 from precision_kit import amp
 from precision_kit.kernels import adam
-from precision_kit.kernels.tiles import triton_version
-from tests.helpers import run_python
 from tests.kernels.backends import triton_device  # noqa: F401
 from tests.optim.toys import assert_identical, snapshot
 
@@ -25,18 +22,6 @@ SETTINGS = {
         Adam, lr=1e-2, betas=(0.0, 0.9), weight_decay=0.1, amsgrad=True, maximize=True
     ),
 }
-
-
-@pytest.mark.slow
-def test_in_a_new_process():
-    pytest.importorskip("triton")
-    if triton_version() < (3, 7) and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("before Triton 3.7, the interpreter cannot run a loop with NumPy 2.4 or later")
-    options = "-q", "-k", "interpreter", "-p", "no:cacheprovider"
-    result = run_python(
-        "-m", "pytest", *options, __file__, env={"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
-    )
-    assert "skipped" not in result.stdout
 
 
 @pytest.fixture
