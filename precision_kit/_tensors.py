@@ -194,3 +194,12 @@ def outside_autocast() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A half tensor as fp32, and any other as it is."""
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_kit._tensors import PLAIN_TYPES
+
 _COMMON_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor or parameter, with its values in one block of memory."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
     return plain and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_kit._masters import weights_of
-from precision_kit._tensors import local_shard, outside_autocast, to_device
+from precision_kit._tensors import at_least_fp32, local_shard, outside_autocast, to_device
 from precision_kit.amp.no_sync import joined_wrappers, ran_under_no_sync
 from precision_kit.amp.optimizer import ApexOptimizerState, apex_state_of
 from precision_kit.amp.options import UsageError
@@ -61,7 +61,7 @@ def scaled_block(
     parts, delay = _assign_params(states, delay)
     device = parts[states[0]][0].device
     scale = scaler.current(device)
-    scaled = loss.to(torch.promote_types(loss.dtype, torch.float32))
+    scaled = at_least_fp32(loss)
     if scale is not None:
         scaled = scaled * to_device(scale, loss.device)
     for state, params in parts.items():

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_kit._tensors import HALF_DTYPES
+from precision_kit._tensors import HALF_DTYPES, widen
 from precision_kit._torch_private import REPLICATE_METHOD, convert_tensors, is_batch_norm
 from precision_kit._warnings import warn_caller
 from precision_kit.amp.functions import autocast, casts_are_disabled
-from precision_kit.amp.model_state import widen, widen_state
+from precision_kit.amp.model_state import widen_state
 from precision_kit.amp.no_sync import note_forward
 from precision_kit.samples import apply_to_sample
 

@@ -9,16 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_kit._tensors import HALF_DTYPES, take_changes_
+from precision_kit._tensors import HALF_DTYPES, take_changes_, widen
 from precision_kit._torch_private import map_tensors, versions_of, without_subclass_overrides
 
 # For each model, by key: the fp32 values that were last written through its state dict. A moving average
 # takes steps that are too small for half precision, so the next state dict starts from these.
 _written: "weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]]" = weakref.WeakKeyDictionary()
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
 class WideCopy(Tensor):

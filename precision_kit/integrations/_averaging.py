@@ -11,12 +11,8 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from precision_kit._tensors import HALF_DTYPES, copy_
+from precision_kit._tensors import copy_, widen
 from precision_kit._torch_private import convert_tensors
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
@@ -38,13 +34,13 @@ class WideAverages(Callback):
         self._swapped: list[Tensor] = []
         self._kept: list[Tensor] = []
         for average in self.averages.values():
-            convert_tensors(average, _widened)
+            convert_tensors(average, widen)
 
     def _feed_masters(self, average: AveragedModel) -> None:
         def update_parameters(model: nn.Module) -> None:
             wide: Any = SimpleNamespace(
-                parameters=lambda: (_widened(self._master_of(weight)) for weight in model.parameters()),
-                buffers=lambda: map(_widened, model.buffers()),
+                parameters=lambda: (widen(self._master_of(weight)) for weight in model.parameters()),
+                buffers=lambda: map(widen, model.buffers()),
             )
             type(average).update_parameters(average, wide)
 

@@ -1,5 +1,6 @@
 """`AmpOptimizer` in Hugging Face accelerate."""
 
+from precision_kit._masters import optimizer_params
 from precision_kit.integrations._extras import require_extra
 
 require_extra("accelerate")
@@ -236,7 +237,7 @@ class AmpAccelerator(Accelerator):
 
     def _model_of(self, optimizer: Optimizer) -> nn.Module | None:
         """What the optimizer trains, for the names in messages and for the BatchNorm guard."""
-        own = {param for group in optimizer.param_groups for param in group["params"]}
+        own = set(optimizer_params(optimizer))
         models = [model for model in self._known_models if not own.isdisjoint(model.parameters())]
         return nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
 

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import HALF_DTYPES, has_memory
-
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+from precision_kit._tensors import HALF_DTYPES, PLAIN_TYPES, has_memory
 
 
 class Row(NamedTuple):
@@ -26,7 +24,7 @@ class Row(NamedTuple):
         """Whether the kernel can take these: it walks their memory in step, from the first address on."""
         grad, weight, master, first, second, largest, step = self
         return (
-            set(map(type, self)) <= _PLAIN_TYPES
+            set(map(type, self)).issubset(PLAIN_TYPES)
             and weight.dtype in HALF_DTYPES
             and grad.dtype in (weight.dtype, torch.float32)
             and master.dtype == first.dtype == second.dtype == largest.dtype == step.dtype == torch.float32

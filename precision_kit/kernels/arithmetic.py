@@ -39,3 +39,8 @@ def cdiv(count: int, size: int) -> int:
 def padded(length: int) -> int:
     """The width of the codes of a row of `length` values."""
     return cdiv(length, BLOCK) * BLOCK
+
+
+def group_of(rotate: Rotation) -> int:
+    """The size of ConvRot's groups, or 0 for any other rotation."""
+    return rotate if rotate > 1 else 0

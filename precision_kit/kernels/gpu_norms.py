@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import has_memory, is_capturing
+from precision_kit._tensors import PLAIN_TYPES, has_memory, is_capturing
 from precision_kit._torch_private import ops_are_intercepted
 from precision_kit._warnings import FallbackWarning, warn_caller
 from precision_kit.kernels.arithmetic import FLOAT_DTYPES
@@ -49,7 +49,7 @@ def fit(tensors: Sequence[Tensor]) -> bool:
     key = device, dtype = tensors[0].device, tensors[0].dtype
     if torch.compiler.is_compiling() or ops_are_intercepted() or dtype not in FLOAT_DTYPES:
         return False
-    if not _is_wanted_on(device) or not set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}:
+    if not _is_wanted_on(device) or not set(map(type, tensors)).issubset(PLAIN_TYPES):
         return False
     # A CUDA graph would outlive the table of addresses that it copies.
     if is_capturing(device) or not all(map(has_memory, tensors)):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, CONVROT_GROUPS, FLOAT_DTYPES, Rotation, padded
+from precision_kit.kernels.arithmetic import BLOCK, CONVROT_GROUPS, FLOAT_DTYPES, Rotation, group_of, padded
 from precision_kit.kernels.protocol import Codes, CodesBothWays
 from precision_kit.kernels.reference import widening_mm
 from precision_kit.kernels.selection import backend_for
@@ -43,10 +43,6 @@ def _rotation(rotate: bool, group: int, length: int) -> Rotation:
             f"pass rotate=True, and one of {CONVROT_GROUPS} that divides {padded(length)}."
         )
     return group or rotate
-
-
-def group_of(rotate: Rotation) -> int:
-    return rotate if rotate > 1 else 0
 
 
 def _check_codes(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:

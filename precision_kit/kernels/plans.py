@@ -14,17 +14,15 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from precision_kit._tensors import PLAIN_TYPES
 from precision_kit._torch_private import ops_are_intercepted
 from precision_kit.kernels.ops import RegisteredOps
 from precision_kit.kernels.protocol import Backend, Tensors
 from precision_kit.kernels.selection import backend_for, requested_backend
 
 MAX_PLANS = 4096  # A few KB each. Each new number of tokens is a new signature, and the oldest makes room.
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class _Plan(NamedTuple):
@@ -57,7 +55,7 @@ def run(computation: Callable[..., Tensors], tensors: Tensors, options: Hashable
             address = 0
             facts.append(None)
         elif (
-            type(tensor) in _PLAIN_TYPES
+            type(tensor) in PLAIN_TYPES
             and tensor.layout is torch.strided
             and not (tensor.is_nested or tensor.is_neg())  # A kernel would miss a negation that is put off.
             and (address := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize  # `has_memory`.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import local_shard, outside_autocast, to_device
+from precision_kit._tensors import at_least_fp32, local_shard, outside_autocast, to_device
 from precision_kit._torch_private import inside_backward, not_compiled
 from precision_kit.optim.accumulation import Accumulation
 from precision_kit.optim.guards import refusals
@@ -16,12 +16,8 @@ def _summed(loss: Tensor) -> Tensor:
     return local_shard(loss.detach()).sum(dtype=torch.float64)
 
 
-def _widened(loss: Tensor) -> Tensor:
-    return loss.to(torch.promote_types(loss.dtype, torch.float32))
-
-
 def _times(value: Tensor, scale: Tensor | None) -> Tensor:
-    return value if scale is None else _widened(value) * to_device(scale, value.device)
+    return value if scale is None else at_least_fp32(value) * to_device(scale, value.device)
 
 
 class _ScaledLoss(torch.autograd.Function):
@@ -58,7 +54,7 @@ def scale(loss: Tensor, users: Sequence[Accumulation]) -> Tensor:
     for user in users:
         user.refuse_inside_step()  # On CUDA, the backward pass begins in another thread.
         user.engine.passes.close_failed()
-    return _ScaledLoss.apply(loss if users[0].scaler is None else _widened(loss), users)
+    return _ScaledLoss.apply(loss if users[0].scaler is None else at_least_fp32(loss), users)
 
 
 @outside_autocast()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.nn import functional as F
 
-from precision_kit._tensors import HALF_DTYPES
+from precision_kit._tensors import HALF_DTYPES, at_least_fp32
 from precision_kit._torch_private import inside_func_transform
 
 try:
@@ -19,10 +19,6 @@ except ImportError as error:
     ) from error
 
 STATISTICS = ("weight", "bias", "running_mean", "running_var")
-
-
-def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class FrozenBatchNorm2d(TorchvisionFrozenBatchNorm2d):

@@ -21,7 +21,7 @@ from precision_kit.checkpoint.formats.experts import Experts, expert_positions, 
 from precision_kit.checkpoint.formats.folders import read_folder
 from precision_kit.checkpoint.formats.foreign import read_foreign, use_training_weights
 from precision_kit.checkpoint.formats.hugging_face import rename_as_the_library_does
-from precision_kit.checkpoint.formats.parameters import DESCRIPTION_KEY
+from precision_kit.checkpoint.formats.parameters import is_described
 from precision_kit.checkpoint.formats.snapshot import VERSION, VERSION_KEY
 from precision_kit.checkpoint.ranks.coordinator import RankCoordinator
 from precision_kit.distributed import get_rank, get_world_size
@@ -144,7 +144,7 @@ def _source_rank(index: dict[str, Any], names: ModelNames, optimizer: Any, neede
 
 def _goes_with_experts(state: Any) -> bool:
     """Whether this is the state of a module or an optimizer. Any other, such as a loader's, is the rank's."""
-    return state_metadata(state) is not None or (isinstance(state, Mapping) and DESCRIPTION_KEY in state)
+    return state_metadata(state) is not None or is_described(state)
 
 
 def _from_directory(directory: shards.DirectoryReader, source: int, ranks: RankCoordinator) -> Contents:

@@ -51,3 +51,8 @@ def describe_optimizer(parameters: Mapping[str, Tensor], optimizer: Any) -> dict
         "parameter_dtypes": [param.dtype for param in params],
         "outside": {at: weight_of(params[at]) for at, name in enumerate(listed) if name is None},
     }
+
+
+def is_described(state: object) -> bool:
+    """Whether this is an optimizer's state that names its parameters."""
+    return isinstance(state, Mapping) and DESCRIPTION_KEY in state

@@ -20,7 +20,12 @@ from precision_kit.checkpoint.formats.contents import Contents
 from precision_kit.checkpoint.formats.dcp import with_live_keys
 from precision_kit.checkpoint.formats.encoding import map_tensors
 from precision_kit.checkpoint.formats.foreign import listed_names
-from precision_kit.checkpoint.formats.parameters import DESCRIPTION_KEY, check_trains_the_run, module_prefix
+from precision_kit.checkpoint.formats.parameters import (
+    DESCRIPTION_KEY,
+    check_trains_the_run,
+    is_described,
+    module_prefix,
+)
 from precision_kit.checkpoint.formats.stored_shards import placed_like
 from precision_kit.checkpoint.loaders import LoaderPlan
 from precision_kit.checkpoint.restore.optimizer import OptimizerPlan
@@ -47,10 +52,6 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except FileError as error:
         raise type(error)(f"for stateful[{name!r}], {error}") from error
-
-
-def _is_described(state: Any) -> bool:
-    return isinstance(state, Mapping) and DESCRIPTION_KEY in state
 
 
 class RunPlan:
@@ -144,7 +145,7 @@ class RunPlan:
         contents, optimizer, parameters = self._contents, self._request.optimizer, self._weights
         for saved in (
             contents,
-            *map(self._saved_optimizer, filter(_is_described, contents.stateful.values())),
+            *map(self._saved_optimizer, filter(is_described, contents.stateful.values())),
         ):
             parameters.add_masters(saved)
         if optimizer is not None and self._request.mode == "resume":
@@ -162,7 +163,7 @@ class RunPlan:
         for name, (target, state) in stateful.items():
             if is_optimizer(target) and isinstance(state, Mapping) and id(target) not in self._optimizers:
                 saved = self._saved_optimizer(state)
-                if not _is_described(state) and (listed := listed_names(state)):
+                if not is_described(state) and (listed := listed_names(state)):
                     saved = dataclasses.replace(saved, parameter_names=parameters.with_prefix(target, listed))
                 with _naming(name):
                     self._add_optimizer(f"stateful[{name!r}]", target, saved)

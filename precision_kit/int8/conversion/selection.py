@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from precision_kit._modules import suggest_names
+from precision_kit._tensors import PLAIN_TYPES
 from precision_kit._wrappers import plain_name
 from precision_kit.int8.interop.diffusers_layers import is_comfy_layer
 from precision_kit.int8.layers.base import Int8Layer
@@ -31,7 +32,7 @@ _ROUTER_CLASS = re.compile(r"(Router|Gating|Top\w+Gate|MoEGate)$")
 
 def identity(tensor: Tensor) -> Hashable:
     """A key that is equal for tensors that begin at one place in memory."""
-    if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse and tensor.data_ptr():
+    if type(tensor) in PLAIN_TYPES and not tensor.is_sparse and tensor.data_ptr():
         return tensor.device, tensor.data_ptr()
     return id(tensor)
 

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from precision_kit import kernels
+from precision_kit._tensors import PLAIN_TYPES
 from precision_kit._torch_private import map_tensors, run_while_tracing, without_subclass_overrides
 from precision_kit._warnings import warn_caller
 from precision_kit.int8.layers.calls import function_name, is_in_place, is_view, trace_python_methods, written
@@ -135,7 +136,7 @@ def _whole(layer: Any, name: str, weight: Tensor) -> Tensor:
 
 def _operand(part: _Part, values: Tensor) -> Tensor:
     operand: Any
-    if torch.compiler.is_dynamo_compiling() or type(values) in (Tensor, nn.Parameter):
+    if torch.compiler.is_dynamo_compiling() or type(values) in PLAIN_TYPES:
         operand = values.as_subclass(Operand)
     elif isinstance(values, WeightView):
         operand = _LazyOperand(values._compute, values.shape, values.dtype, values.device, values._label)

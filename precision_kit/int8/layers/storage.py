@@ -15,7 +15,7 @@ from precision_kit.int8.layers.kind import LayerKind
 from precision_kit.int8.layers.scope import is_plain
 from precision_kit.int8.layers.weight_view import WeightView, read_only_error
 from precision_kit.int8.ops import onnx
-from precision_kit.kernels.ops import group_of
+from precision_kit.kernels.arithmetic import group_of
 
 before_inference: list[Callable[[], None]] = []  # Called whenever an inference layer is about to appear.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from precision_kit.kernels import reference
-from precision_kit.kernels.arithmetic import BLOCK, Rotation, padded
+from precision_kit.kernels.arithmetic import BLOCK, Rotation, group_of, padded
 from precision_kit.kernels.native.launcher import Launcher, Recorder
 from precision_kit.kernels.protocol import Codes, CodesBothWays, Ops, Recording, Tensors
 
@@ -18,7 +18,7 @@ _SIGNS = (ctypes.c_float * BLOCK)(*(row[0] for row in reference.rotation_rows())
 
 def _rotation(rotate: Rotation) -> tuple[int | None, int]:
     """A `Rotation` of `csrc/rotation.h`."""
-    return ctypes.addressof(_SIGNS) if rotate == 1 else None, rotate if rotate > 1 else 0
+    return ctypes.addressof(_SIGNS) if rotate == 1 else None, group_of(rotate)
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import has_memory
+from precision_kit._tensors import PLAIN_TYPES, has_memory
 from precision_kit.kernels.native.launcher import Launcher
 from precision_kit.kernels.native.library import DTYPES, may_bypass_torch
 
@@ -16,7 +16,7 @@ def fit(tensors: Sequence[Tensor]) -> bool:
     return (
         tensors[0].dtype in DTYPES
         and may_bypass_torch(tensors[0].device)
-        and set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+        and set(map(type, tensors)).issubset(PLAIN_TYPES)
         and all(map(has_memory, tensors))
     )
 

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from precision_kit.kernels.adam_rows import Batch, Row
+from precision_kit.kernels.arithmetic import cdiv
 from precision_kit.kernels.triton.common import device_function, narrow, widen
 from precision_kit.kernels.triton.launcher import Launcher
 
@@ -137,6 +138,15 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def _with_chunks(table: Tensor, counts: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Upload a table together with the row and the number of each chunk. Row i has `counts[i]` of them."""
+    repeats, total = torch.tensor(counts, device="cpu"), sum(counts)
+    firsts = (torch.arange(len(counts), device="cpu") << 32) - (repeats.cumsum(0) - repeats)
+    chunks = firsts.repeat_interleave(repeats, output_size=total) + torch.arange(total, device="cpu")
+    both = _upload(torch.cat([table, chunks]), device)
+    return both[: len(table)], both[len(table) :]
+
+
 def _settings(group: Any, lr: float) -> list[float]:
     """Columns 8 to 13 of the table."""
     logs = [math.log(beta) if beta else -math.inf for beta in map(float, group["betas"])]
@@ -149,12 +159,7 @@ def _tables(rows: Sequence[tuple[Row, list[float]]], device: torch.device) -> tu
     addresses = [[*map(Tensor.data_ptr, row), row.master.numel()] for row, _ in rows]
     packed = (_ROW.pack(*integers, *floats) for integers, (_, floats) in zip(addresses, rows, strict=True))
     table = torch.frombuffer(bytearray().join(packed), dtype=torch.int64)
-    counts = (table.view(len(rows), -1)[:, 7] + CHUNK - 1) // CHUNK
-    firsts = (torch.arange(len(rows), device="cpu") << 32) - (counts.cumsum(0) - counts)
-    total = sum(-(-row[-1] // CHUNK) for row in addresses)
-    chunks = firsts.repeat_interleave(counts, output_size=total) + torch.arange(total, device="cpu")
-    both = _upload(torch.cat([table, chunks]), device)
-    return both[: len(table)], both[len(table) :]
+    return _with_chunks(table, [cdiv(row[-1], CHUNK) for row in addresses], device)
 
 
 def launch(launcher: Launcher, batches: Sequence[Batch], divisor: Tensor | None, skipped: Tensor) -> None:

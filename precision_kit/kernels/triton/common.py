@@ -105,11 +105,6 @@ def rotation_of_rows(rotate, dtype: tl.constexpr, GROUP: tl.constexpr):
     return matrix
 
 
-def group_of(rotate: int) -> int:
-    """The GROUP of a kernel for a `Rotation`."""
-    return rotate if rotate > 1 else 0
-
-
 @device_function
 def _leading_bits(x):
     return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)

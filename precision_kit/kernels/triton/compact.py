@@ -19,7 +19,7 @@ from torch import Tensor
 from precision_kit.kernels import compact_codes as codes
 from precision_kit.kernels.arithmetic import cdiv
 from precision_kit.kernels.compact_rows import Batch, Row, Settings
-from precision_kit.kernels.triton.adam import _TYPES, _load, _pointer, _setting, _update_block, _upload
+from precision_kit.kernels.triton.adam import _TYPES, _load, _pointer, _setting, _update_block, _with_chunks
 from precision_kit.kernels.triton.common import device_function
 from precision_kit.kernels.triton.launcher import Launcher
 
@@ -232,13 +232,7 @@ def _tables(rows: Sequence[tuple[Row, tuple[float, ...]]], device: torch.device)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in row]
         packed += _ROW.pack(*addresses, size, width, blocks, *settings)
         counts.append(cdiv(blocks, CHUNK))
-    table, repeats = torch.frombuffer(packed, dtype=torch.int64), torch.tensor(counts, device="cpu")
-    firsts = (torch.arange(len(rows), device="cpu") << 32) - (repeats.cumsum(0) - repeats)
-    chunks = firsts.repeat_interleave(repeats, output_size=sum(counts)) + torch.arange(
-        sum(counts), device="cpu"
-    )
-    both = _upload(torch.cat([table, chunks]), device)
-    return both[: len(table)], both[len(table) :]
+    return _with_chunks(torch.frombuffer(packed, dtype=torch.int64), counts, device)
 
 
 def launch(

@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import Rotation, cdiv
+from precision_kit.kernels.arithmetic import Rotation, cdiv, group_of
 from precision_kit.kernels.tiles import GemmTile
 from precision_kit.kernels.triton.common import (
     absmax_bits,
     device_function,
-    group_of,
     largest_of,
     rotation_of_rows,
     scale_and_inverse,

@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, Rotation, cdiv
+from precision_kit.kernels.arithmetic import BLOCK, Rotation, cdiv, group_of
 from precision_kit.kernels.protocol import Codes
 from precision_kit.kernels.tiles import RowTile
 from precision_kit.kernels.triton.common import (
     absmax_bits,
     device_function,
-    group_of,
     largest_of,
     multiply,
     narrow,

@@ -17,12 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precision_kit.kernels.arithmetic import BLOCK, Rotation, cdiv, padded, scaled_dtype
+from precision_kit.kernels.arithmetic import BLOCK, Rotation, cdiv, group_of, padded, scaled_dtype
 from precision_kit.kernels.protocol import Codes, CodesBothWays
 from precision_kit.kernels.triton.common import (
     absmax_bits,
     device_function,
-    group_of,
     multiply_parts,
     narrow,
     rotation_of_rows,

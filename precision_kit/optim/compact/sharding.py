@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import is_dtensor, local_shard
+from precision_kit._tensors import is_dtensor
 from precision_kit.kernels.compact_codes import BLOCK, blocks_shape
 
 
@@ -54,7 +54,3 @@ def resharded(tensor: Any, placements: tuple[Any, ...] | None) -> Tensor:
 
 def zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(like, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def local_shards(*tensors: Tensor) -> list[Tensor]:
-    return [local_shard(tensor) for tensor in tensors]

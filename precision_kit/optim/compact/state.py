@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_kit._tensors import HALF_DTYPES, PLAIN_TYPES, has_memory, local_shard
+from precision_kit._tensors import HALF_DTYPES, PLAIN_TYPES, has_memory, local_shard, local_shards
 from precision_kit.kernels import compact_codes as codes
 from precision_kit.kernels.compact_rows import load_moments, master_value, pieces, store_moments
-from precision_kit.optim.compact.sharding import local_shards, placed, resharded, state_placements, zeros
+from precision_kit.optim.compact.sharding import placed, resharded, state_placements, zeros
 
 VERSION_KEY, VERSION = "compact_version", 1  # In each group, since torch.distributed.checkpoint keeps those.
 
@@ -111,7 +111,7 @@ def _encoded(entry: Entry, param: Tensor, floor: int) -> Entry:
     made = {"step": entry["step"], **{name: zeros(like, _DTYPES[name]) for name in ("mean", "square")}}
     made["blocks"] = placed(codes.new_blocks(param.shape, param.device), param, placements)
     if "exp_avg" in entry:
-        *tensors, blocks = local_shards(*map(entry.__getitem__, PLAIN), *map(made.__getitem__, CODED))
+        *tensors, blocks = local_shards([*map(entry.__getitem__, PLAIN), *map(made.__getitem__, CODED)])
         for first, second, *piece in pieces(tensors, blocks):
             store_moments((first.float(), second.float()), piece, made["step"], floor)
     return made
@@ -119,7 +119,7 @@ def _encoded(entry: Entry, param: Tensor, floor: int) -> Entry:
 
 def _residual(master: Tensor, dtype: torch.dtype) -> Tensor:
     residual = zeros(master, torch.int8)
-    for source, target in pieces(local_shards(master, residual)):
+    for source, target in pieces(local_shards([master, residual])):
         target.copy_(codes.residual_of(source.float(), dtype))
     return residual
 
@@ -135,7 +135,7 @@ def fitted(saved: Mapping[str, Any], param: Tensor, floor: int) -> Entry:
     entry = {name: placed(value, param, placements) for name, value in saved.items() if name != "step"}
     step = saved.get("step", 0)
     if isinstance(step, Tensor):
-        entry["step"] = local_shards(step)[0].to(param.device, torch.float32).resolve_neg().reshape(())
+        entry["step"] = local_shard(step).to(param.device, torch.float32).resolve_neg().reshape(())
     else:
         entry["step"] = torch.full((), step, dtype=torch.float32, device=param.device)
     master, residual = entry.pop("master", None), entry.pop("residual", None)
@@ -164,7 +164,7 @@ def master_of(entry: Mapping[str, Tensor], param: Tensor) -> Tensor:
         resharded(param.detach(), state_placements(param, "residual" in entry)).resolve_neg().contiguous()
     )
     master = zeros(weight, torch.float32)
-    for half, rest, target in pieces(local_shards(weight, low.to(param.device), master)):
+    for half, rest, target in pieces(local_shards([weight, low.to(param.device), master])):
         target.copy_(master_value(half, rest, break_ties=True))
     return _like(master, param)
 
@@ -176,7 +176,7 @@ def _like(value: Tensor, param: Tensor) -> Tensor:
 
 def decoded_moments(mean: Tensor, square: Tensor, blocks: Tensor) -> list[Tensor]:
     moments = [zeros(mean, torch.float32), zeros(mean, torch.float32)]
-    for first, second, *piece in pieces(local_shards(*moments, mean, square), local_shards(blocks)[0]):
+    for first, second, *piece in pieces(local_shards([*moments, mean, square]), local_shard(blocks)):
         for target, source in zip((first, second), load_moments(*piece), strict=True):
             target.copy_(source)
     return moments
