@@ -177,12 +177,13 @@ def model(setting: Setting, sizes: Sizes) -> Iterator[Case]:
         except Exception as error:  # The hub, transformers and timm each have their own kinds.
             yield Case(name, functools.partial(_raise_missing, error), "call")
             continue
-        ours = [recipe.name for recipe in _ours_for_inference(loaded)]
+        has_targets = name in workloads.DEFAULT_MODELS
+        ours = [recipe.name for recipe in _ours_for_inference(loaded)] if has_targets else []
         for job in jobs:
             yield Case(
                 f"{name}, {job.label}",
                 functools.partial(_contenders, setting, loaded, job),
                 "kernel" if job.job == "decoding" else "call",
-                _targets(ours, job) if name in workloads.DEFAULT_MODELS else (),
+                _targets(ours, job) if has_targets else (),
                 grad=job.job == "training",
             )

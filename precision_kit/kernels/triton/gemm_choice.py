@@ -47,6 +47,11 @@ def _source_digest() -> str:
     return hashlib.sha256("".join(map(inspect.getsource, (gemm, few_rows, grouped))).encode()).hexdigest()[:8]
 
 
+@functools.lru_cache(maxsize=4096)
+def _bucket(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(min, (max(tiles.next_power_of_2(size), 16) for size in shape), MAX_TUNED))
+
+
 class MatmulProblem(NamedTuple):
     """Products of two matrices of codes."""
 
@@ -60,8 +65,7 @@ class MatmulProblem(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, shape: Shape, bias: Tensor | None, dtype: torch.dtype) -> "MatmulProblem":
-        bucket = tuple(map(min, (max(tiles.next_power_of_2(size), 16) for size in shape), MAX_TUNED))
-        long, aligned = shape[2] > MAX_INT32_TERMS, shape[1] % 16 == 0
+        bucket, long, aligned = _bucket(shape), shape[2] > MAX_INT32_TERMS, shape[1] % 16 == 0
         return cls(
             target, bucket, long, aligned, None if bias is None else bias.dtype, dtype, target.free_sms()
         )
