@@ -125,6 +125,10 @@ def test_micro_batches_sum_as_in_fp32(device, dtype, nested):
         assert relative_error(weight.grad, exact) <= 1.02 * relative_error(exact.to(dtype), exact)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.14" and not torch.cuda.is_available(),
+    reason="older fake tensors may need a driver",
+)
 @halves
 def test_micro_batches_sum_under_cudas_autocast(dtype):
     """Its rules differ from the CPU's, and fake tensors follow them with no GPU."""
